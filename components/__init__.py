@@ -1,0 +1,1 @@
+"""The library: records, recipes, data, maths, trainers, engines and storage, free of any orchestration."""

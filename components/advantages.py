@@ -1,0 +1,54 @@
+"""Advantage estimators: pure functions of rewards, computed in float64 on the rewards' device."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pawl.components.recipe.schema import AdvantageSettings
+
+_STD_EPSILON = 1e-6
+
+
+class GroupAdvantages(NamedTuple):
+    advantages: Tensor
+    baseline: Tensor
+    std: Tensor
+
+
+def grpo_advantages(rewards: Tensor, group_ids: Tensor, settings: AdvantageSettings) -> GroupAdvantages:
+    """One advantage per sample, relative to the samples with the same group id. A lone sample gets 0."""
+    rewards = rewards.double()
+    if not len(rewards):
+        return GroupAdvantages(rewards, rewards, rewards)
+    members, present = _group_members(group_ids)
+    peers = present
+    if settings.baseline == "leave_one_out":
+        others = present & (members != torch.arange(len(rewards), device=rewards.device)[:, None])
+        peers = torch.where(others.any(1, keepdim=True), others, present)
+    baseline, std = _mean_and_std(rewards[members], peers)
+    if settings.scale == "group_std":
+        _, std = _mean_and_std(rewards[members], present)
+    advantages = rewards - baseline
+    if settings.scale != "none":
+        advantages = torch.where(std > 0, advantages / (std + _STD_EPSILON), advantages)
+    return GroupAdvantages(advantages, baseline, std)
+
+
+def _group_members(group_ids: Tensor) -> tuple[Tensor, Tensor]:
+    """For each sample, the indices of its group padded to the largest group, and which of them are real."""
+    _, group, sizes = group_ids.unique(return_inverse=True, return_counts=True)
+    by_group = group.argsort(stable=True)
+    offsets = torch.arange(int(sizes.max()), device=group_ids.device)
+    slots = (sizes.cumsum(0) - sizes)[group, None] + offsets
+    return by_group[slots.clamp(max=len(group) - 1)], offsets < sizes[group, None]
+
+
+def _mean_and_std(values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    # Measuring from one of the values makes equal rewards give exactly zero spread, with no rounding to amplify.
+    origin = values.masked_fill(~mask, -torch.inf).amax(1)
+    shifted = (values - origin[:, None]) * mask
+    count = mask.sum(1)
+    mean = shifted.sum(1) / count
+    variance = ((shifted - mean[:, None]) * mask).square().sum(1) / (count - 1).clamp(min=1)
+    return origin + mean, variance.sqrt()

@@ -1,0 +1,1 @@
+"""Samplers: token ids in; token ids, logprobs and weight version out."""

@@ -1,0 +1,59 @@
+"""Decoding with the model's own cache, for architectures whose prefixes cannot be shared."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pawl.components.models.language_model import LanguageModel
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+
+class _Cohort:
+    """Samples of one prompt that joined together. They stay equally long, so they need no padding."""
+
+    def __init__(self, model: LanguageModel, prompt: tuple[int, ...], size: int) -> None:
+        self._model = model
+        self._history = model.indices([prompt] * size)
+        self._cache: dict[str, object] = {}
+        self.logits = self._forward()
+
+    def advance(self, tokens_by_lane: dict[int, int]) -> None:
+        # Not every kind of cache can drop a row, so a finished lane repeats its last token until all are done.
+        tokens = self._history[:, -1].clone()
+        tokens[list(tokens_by_lane)] = self._model.indices(list(tokens_by_lane.values()))
+        self._history = torch.cat([self._history, tokens[:, None]], 1)
+        self.logits = self._forward()
+
+    def _forward(self) -> Tensor:
+        unread = self._history[:, -1:] if self._cache else self._history
+        output = self._model.module(input_ids=unread, use_cache=True, **self._cache)
+        self._cache = {name: output[name] for name in _CACHE_NAMES if name in output}
+        return output.logits[:, -1].clone()
+
+
+class PlainDecoder:
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model
+        self._rows: list[tuple[_Cohort, int]] = []
+
+    def join(self, prompts: Sequence[tuple[int, ...]]) -> Tensor:
+        sizes = Counter(prompts)
+        cohorts = {prompt: _Cohort(self._model, prompt, size) for prompt, size in sizes.items()}
+        lanes = {prompt: iter(range(size)) for prompt, size in sizes.items()}
+        joined = [(cohorts[prompt], next(lanes[prompt])) for prompt in prompts]
+        self._rows += joined
+        return torch.stack([cohort.logits[lane] for cohort, lane in joined])
+
+    def advance(self, token_ids: Sequence[int]) -> Tensor:
+        tokens: dict[_Cohort, dict[int, int]] = {}
+        for (cohort, lane), token in zip(self._rows, token_ids, strict=True):
+            tokens.setdefault(cohort, {})[lane] = token
+        for cohort, tokens_by_lane in tokens.items():
+            cohort.advance(tokens_by_lane)
+        return torch.stack([cohort.logits[lane] for cohort, lane in self._rows])
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self._rows = [self._rows[row] for row in rows]

@@ -1,0 +1,1 @@
+"""What turns completions into rewards."""

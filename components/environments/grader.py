@@ -1,0 +1,85 @@
+"""An environment in a child process, so that a hang or a crash costs one grading and nothing else."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+
+from pawl.components.environments.base import Attempt
+from pawl.components.environments.user_function import timed_out
+from pawl.components.errors import InputError
+from pawl.components.recipe.schema import Recipe
+from pawl.components.records import Grade
+
+_START_SECONDS = 600
+_BATCH_SIZE = 64
+_BATCH_GRACE_SECONDS = 1  # Lets an async function time its own calls out one by one first.
+
+
+class Grader:
+    """Not for several threads at once. Time spent starting the process does not count against a deadline."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._start()
+
+    def __enter__(self) -> "Grader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
+        """Exactly one grade for each attempt, in order, whatever the environment does."""
+        size = _BATCH_SIZE if self._batched else 1
+        calls = (attempts[start : start + size] for start in range(0, len(attempts), size))
+        return [grade for call in calls for grade in self._call(call)]
+
+    def close(self) -> None:
+        self._connection.close()
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # With whatever the environment started.
+            self._process.wait()
+
+    def _call(self, attempts: Sequence[Attempt]) -> list[Grade]:
+        if self._connection.closed or self._connection.poll():  # Between calls, anything to read means it has died.
+            self.close()
+            self._start()
+        timeout = self._recipe.environment.timeout
+        try:
+            self._connection.send(attempts)
+            if self._connection.poll(timeout + _BATCH_GRACE_SECONDS * self._batched):
+                return self._connection.recv()
+            self.close()
+            return [timed_out(timeout)] * len(attempts)
+        except (EOFError, OSError):
+            self.close()
+            return [Grade(error=f"the grader process died with status {self._process.returncode}")] * len(attempts)
+
+    def _start(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "pawl.components.environments.grader_process", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # What a reward function prints must not end up among results on standard output.
+                process_group=0,
+            )
+        self._connection = Connection(ours.detach())
+        try:
+            self._connection.send(self._recipe)
+            reply = self._connection.recv() if self._connection.poll(_START_SECONDS) else "loading it does not end"
+        except (EOFError, OSError):
+            reply = "its process died while loading it"
+        if isinstance(reply, str):
+            self.close()
+            environment = self._recipe.environment
+            raise InputError(f"environment {getattr(environment, 'function', environment.type)}: {reply}")
+        self._batched: bool = reply["batched"]
+        self.code_digest: str | None = reply["code_digest"]

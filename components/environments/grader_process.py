@@ -1,0 +1,63 @@
+"""The child side of `Grader`: load the environment, then grade until the parent goes away."""
+
+import contextlib
+import hashlib
+import math
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from pawl.components.data.columns import Columns
+from pawl.components.environments.base import Environment
+from pawl.components.environments.user_function import FunctionEnvironment
+from pawl.components.errors import InputError, brief
+from pawl.components.recipe.schema import PythonSettings, Recipe
+from pawl.components.records import Grade
+
+_ORPHAN_GRACE_SECONDS = 5
+
+
+def build_environment(recipe: Recipe) -> tuple[Environment, str | None]:
+    """The environment, and a hash of the user's code if it runs any."""
+    if isinstance(recipe.environment, PythonSettings):
+        environment = FunctionEnvironment(recipe.environment.function, recipe.environment.timeout)
+        source = environment.source_file
+        return environment, hashlib.sha256(Path(source).read_bytes()).hexdigest() if source else None
+    from pawl.components.environments.maths import MathEnvironment  # Importing sympy takes a second.
+
+    return MathEnvironment(Columns(recipe.data.prompt_key, recipe.data.answer_key)), None
+
+
+def serve(connection: Connection) -> None:
+    recipe = connection.recv()
+    try:
+        environment, code_digest = build_environment(recipe)
+    except Exception as error:
+        connection.send(str(error) if isinstance(error, InputError) else _located(error))
+        return
+    connection.send({"batched": environment.batched, "code_digest": code_digest})
+    while True:
+        attempts = connection.recv()
+        # If the parent is killed while this process hangs, the kernel ends it.
+        signal.alarm(math.ceil(recipe.environment.timeout) + _ORPHAN_GRACE_SECONDS)
+        try:
+            grades = environment.grade(attempts)
+        except (Exception, SystemExit) as error:
+            grades = [Grade(error=_located(error))] * len(attempts)
+        signal.alarm(0)
+        sys.stdout.flush()
+        connection.send(grades)
+
+
+def _located(error: BaseException) -> str:
+    """The error with the line of the user's own file that led to it."""
+    frames = traceback.walk_tb(error.__traceback__)
+    own = [(frame, line) for frame, line in frames if frame.f_globals.get("__name__") == "pawl_user_rewards"]
+    return brief(error) + (f" ({Path(own[-1][0].f_code.co_filename).name}, line {own[-1][1]})" if own else "")
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(EOFError, ConnectionError):
+        serve(Connection(int(sys.argv[1])))

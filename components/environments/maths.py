@@ -1,0 +1,46 @@
+"""Reward 1 for a final answer that equals the row's, as math-verify judges equality."""
+
+import logging
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from math_verify import LatexExtractionConfig, parse, verify
+
+from pawl.components.data.columns import Columns
+from pawl.components.environments.base import Attempt
+from pawl.components.environments.final_answer import final_answer
+from pawl.components.records import Grade
+
+# Its own time-outs are off, and it warns of that: they would pass a hang off as a wrong answer.
+logging.getLogger("math_verify").setLevel(logging.ERROR)
+
+
+class MathEnvironment:
+    batched = False
+
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+        _equal("1", "2/2")  # Loads the grammar now, which would otherwise count against the first deadline.
+
+    def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
+        return [self._grade(attempt) for attempt in attempts]
+
+    def _grade(self, attempt: Attempt) -> Grade:
+        expected, given = final_answer(self._columns.answer(attempt.row)), final_answer(attempt.completion)
+        if expected is None:
+            return Grade(error="the row's answer holds no final answer")
+        return Grade(float(given is not None and _equal(expected, given)))
+
+
+def _equal(expected: str, given: str) -> bool:
+    if expected.casefold() == given.casefold():
+        return True
+    if expected.isalpha() and given.isalpha():  # As algebra, "no" is n times o and so equals "on".
+        return False
+    return verify(_parse(expected), _parse(given), timeout_seconds=None)
+
+
+@lru_cache(maxsize=1024)
+def _parse(answer: str) -> list[Any]:
+    return parse(f"\\boxed{{{answer}}}", [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)

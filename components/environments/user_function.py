@@ -1,0 +1,97 @@
+"""Rewards from a function in the user's own file."""
+
+import asyncio
+import importlib
+import importlib.util
+import inspect
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pawl.components.environments.base import Attempt
+from pawl.components.errors import InputError, brief
+from pawl.components.records import Grade
+
+
+class FunctionEnvironment:
+    """Calls `score(prompt, completion, row)`. If its second parameter is named `completions`, it is given lists."""
+
+    def __init__(self, reference: str, timeout: float) -> None:
+        self._function = _load_function(reference)
+        self._timeout = timeout
+        signature = inspect.signature(self._function)
+        try:
+            signature.bind("", "", {})
+        except TypeError:
+            raise InputError(f"it must take (prompt, completion, row), but takes {signature}") from None
+        self._takes_lists = list(signature.parameters)[1:2] == ["completions"]
+        self.batched = self._takes_lists or inspect.iscoroutinefunction(self._function)
+        self.source_file = inspect.getsourcefile(sys.modules[_module_name(reference)])
+        self._runner = asyncio.Runner()  # One loop throughout, since clients that the function keeps are tied to it.
+
+    def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
+        if self._takes_lists:
+            lists = zip(*((attempt.prompt, attempt.completion, attempt.row) for attempt in attempts), strict=True)
+            results = list(self._settled(self._function(*map(list, lists))))
+            if len(results) != len(attempts):
+                raise ValueError(f"the function returned {len(results)} rewards for {len(attempts)} completions")
+            return [_as_grade(result) for result in results]
+        if self.batched:
+            return self._runner.run(self._concurrently(attempts))
+        return [_as_grade(self._settled(self._function(x.prompt, x.completion, x.row))) for x in attempts]
+
+    def _settled(self, result: Any) -> Any:
+        return self._runner.run(result) if inspect.iscoroutine(result) else result
+
+    async def _concurrently(self, attempts: Sequence[Attempt]) -> list[Grade]:
+        async def grade(attempt: Attempt) -> Grade:
+            try:
+                async with asyncio.timeout(self._timeout) as deadline:
+                    return _as_grade(await self._function(attempt.prompt, attempt.completion, attempt.row))
+            except Exception as error:
+                return timed_out(self._timeout) if deadline.expired() else Grade(error=brief(error))
+
+        return await asyncio.gather(*map(grade, attempts))
+
+
+def timed_out(seconds: float) -> Grade:
+    return Grade(error=f"timed out after {seconds:g} s (environment.timeout)", timed_out=True)
+
+
+def _as_grade(result: Any) -> Grade:
+    """A number, or named numbers whose sum is the reward."""
+    parts = result if isinstance(result, Mapping) else {"": result}
+    try:
+        numbers = {str(name): math.nan if isinstance(x, str | bytes) else float(x) for name, x in parts.items()}
+    except (TypeError, ValueError, OverflowError):
+        numbers = {}
+    if not numbers or not math.isfinite(sum(numbers.values())):
+        return Grade(error=f"the function returned {result!r:.100}, not a finite number or a dict of them")
+    return Grade(sum(numbers.values()), numbers if isinstance(result, Mapping) else {})
+
+
+def _module_name(reference: str) -> str:
+    source = reference.rpartition(":")[0]
+    # A name of our own, so that a file called math.py does not replace the module of that name.
+    return "pawl_user_rewards" if source.endswith(".py") else source
+
+
+def _load_function(reference: str) -> Callable[..., Any]:
+    source, _, name = reference.rpartition(":")
+    if source.endswith(".py"):
+        path = Path(source)
+        spec = importlib.util.spec_from_file_location(_module_name(reference), path)
+        if spec is None or spec.loader is None or not path.is_file():
+            raise InputError("no such file")
+        sys.path.append(str(path.parent))  # For the modules beside it.
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    else:
+        sys.path.append(str(Path.cwd()))
+        module = importlib.import_module(source)
+    function = getattr(module, name, None)
+    if not callable(function):
+        raise InputError(f"there is no function {name} in it")
+    return function

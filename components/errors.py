@@ -1,0 +1,22 @@
+"""The failures that reach users as a message and not as a traceback."""
+
+
+class PawlError(Exception):
+    """A failure whose message says what happened and what to do about it."""
+
+
+class InputError(PawlError):
+    """A recipe, file, row or directory cannot be used. Nothing was changed."""
+
+
+class OutOfMemoryError(PawlError):
+    """Memory ran out. The same settings would fail again, so this is never retried."""
+
+
+class RunStoppedError(PawlError):
+    """The run was asked to stop. The same command continues it."""
+
+
+def brief(error: BaseException) -> str:
+    """An exception's type and message on one line."""
+    return " ".join(f"{type(error).__name__}: {error}".split())[:500].rstrip(":")

@@ -1,0 +1,1 @@
+"""Losses: pure functions from per-token tensors to a number."""

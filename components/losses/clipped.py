@@ -1,0 +1,134 @@
+"""The clipped policy-gradient loss, with its KL penalty and its diagnostics."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pawl.components.losses.base import LossBatch, LossOutput, Mean, ModelOutput, Totals
+from pawl.components.losses.correction import sampler_weights
+from pawl.components.losses.kl import kl_estimate, raw_estimate
+from pawl.components.recipe.schema import KlSettings, LossSettings
+from pawl.components.records import ADVANTAGES, OLD_LOGPROBS, REFERENCE_LOGPROBS, SAMPLER_LOGPROBS, Sample
+
+
+@dataclass(frozen=True)
+class ClippedLoss:
+    """Without an `old_logprobs` column the batch is on-policy: the old policy is the current one."""
+
+    settings: LossSettings
+    kl_coef: float
+    kl: KlSettings
+
+    @property
+    def outputs(self) -> frozenset[ModelOutput]:
+        wanted: dict[ModelOutput, float] = {
+            "logprobs": 1,
+            "unfiltered_logprobs": self.kl_coef,
+            "entropy": self.settings.entropy_coef,
+        }
+        return frozenset(name for name, coefficient in wanted.items() if coefficient)
+
+    def counts(self, sample: Sample) -> Totals:
+        tokens = sample.weight * sample.num_trained
+        return {"tokens": tokens, "samples": sample.weight, "positive_tokens": tokens * (sample.grade.reward > 0)}
+
+    def contributes(self, sample: Sample) -> bool:
+        imitated = self.settings.positive_nll_coef and sample.grade.reward > 0
+        regularised = self.kl_coef or self.settings.entropy_coef
+        has_advantage = sample.columns[ADVANTAGES][sample.loss_mask].any()
+        return bool(sample.weight and sample.num_trained and (has_advantage or regularised or imitated))
+
+    def __call__(self, outputs: Mapping[ModelOutput, Tensor], batch: LossBatch, totals: Totals) -> LossOutput:
+        settings, index = self.settings, batch.sample_index
+        logprobs = outputs["logprobs"].double()
+        old = batch.columns.get(OLD_LOGPROBS, logprobs.detach())
+        # Top-k or top-p in the trainer may remove a sampled token. Like a clipped token it then has no gradient.
+        live = ~(logprobs.isneginf() | old.isneginf())
+        logprobs, old, sampled = (torch.where(live, x, 0.0) for x in (logprobs, old, batch.columns[SAMPLER_LOGPROBS]))
+        token_weights = batch.weights[index]
+        everywhere = torch.ones_like(live)
+
+        def token_mean(values: Tensor, mask: Tensor = live) -> Mean:
+            return Mean((values * mask * token_weights).sum(), (mask * token_weights).sum())
+
+        def average(values: Tensor) -> Mean:
+            if settings.average == "token":
+                return token_mean(values, everywhere)
+            return Mean((batch.sample_mean(values, everywhere) * batch.weights).sum(), batch.weights.sum())
+
+        divisor = totals["tokens" if settings.average == "token" else "samples"] or 1.0
+        surrogate, ratio, clamped = _surrogate(logprobs, old, live, batch, settings)
+        correction, outside = sampler_weights(old - sampled, live, batch, settings)
+        if settings.correction.type != "none":
+            surrogate = surrogate * correction
+        loss = average(surrogate * live).total / divisor
+
+        diagnostics = _mismatch(old, sampled, self.kl.estimator) | {
+            "probs_ratio": ratio,
+            "probs_ratio_clamped": clamped,
+            "clipped_share": ratio != clamped,
+            "sampling_importance_ratio": correction,
+            "approx_entropy": -(logprobs - sampled).exp() * logprobs,
+        }
+        means = {name: token_mean(values.detach()) for name, values in diagnostics.items()}
+        means["filtered_share"] = token_mean(~live, everywhere)
+        if settings.correction.type == "seq-mask-tis":
+            dropped = batch.sample_sum(outside.double()) > 0
+            means["is_oob_ratio"] = Mean((dropped * batch.weights).sum(), batch.weights.sum())
+        elif settings.correction.high is not None:
+            means["is_oob_ratio"] = token_mean(outside)
+
+        means["kl_penalty"] = average(torch.zeros_like(logprobs))
+        if self.kl_coef:
+            # The reference is a whole distribution, so the policy is compared with it before top-k and top-p.
+            unfiltered = outputs["unfiltered_logprobs"].double()
+            drift = logprobs - sampled if self.kl.sampler_weighted else unfiltered - unfiltered.detach()
+            estimate = kl_estimate(unfiltered, batch.columns[REFERENCE_LOGPROBS], self.kl, drift.exp())
+            means["kl_penalty"] = average(estimate)
+            loss = loss + self.kl_coef * means["kl_penalty"].total / divisor
+        if settings.entropy_coef:
+            loss = loss - settings.entropy_coef * average(outputs["entropy"].double()).total / divisor
+        if settings.positive_nll_coef:
+            means["positive_nll_loss"] = token_mean(-logprobs, batch.rewards[index] > 0)
+            share = means["positive_nll_loss"].total / (totals["positive_tokens"] or 1.0)
+            loss = loss + settings.positive_nll_coef * share
+
+        counted = ratio.detach()[live & (token_weights > 0)]
+        if not len(counted):
+            return LossOutput(loss, means)
+        return LossOutput(loss, means, {"probs_ratio_min": counted.min()}, {"probs_ratio_max": counted.max()})
+
+
+def _surrogate(
+    logprobs: Tensor, old: Tensor, live: Tensor, batch: LossBatch, settings: LossSettings
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Per token: the objective to minimise, the ratio, and the ratio after clipping."""
+    advantages = batch.columns[ADVANTAGES]
+    if settings.objective == "reinforce":
+        return -advantages * logprobs, logprobs, logprobs
+    log_ratio = logprobs - old
+    if settings.ratio == "sequence":
+        log_ratio = batch.sample_mean(log_ratio, live).index_select(0, batch.sample_index)
+    ratio = log_ratio.exp()
+    clamped = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
+    if settings.objective == "cispo":
+        return -advantages * clamped.detach() * logprobs, ratio, clamped
+    # `where` and not `maximum`, which would halve the gradient of a ratio that lies exactly on a bound.
+    surrogate = -advantages * torch.where(advantages * clamped < advantages * ratio, clamped, ratio)
+    if settings.dual_clip:
+        surrogate = torch.where(advantages < 0, torch.minimum(surrogate, -advantages * settings.dual_clip), surrogate)
+    return surrogate, ratio, clamped
+
+
+def _mismatch(old: Tensor, sampled: Tensor, estimator: str) -> dict[str, Tensor]:
+    """How far the sampler's logprobs are from the trainer's for the same weights."""
+    midpoint = torch.logaddexp(old, sampled) - math.log(2)
+    return {
+        "token_mult_prob_error": (sampled - old).abs().exp(),
+        "gen_kl_error": raw_estimate(old - sampled, estimator),
+        "policy_kl_error": raw_estimate(sampled - old, estimator),
+        "js_divergence_error": (raw_estimate(old - midpoint, "k3") + raw_estimate(sampled - midpoint, "k3")) / 2,
+    }

@@ -1,0 +1,1 @@
+"""Running stock Hugging Face models on shared prefixes."""

@@ -1,0 +1,158 @@
+"""Finding a model's files, and reading all about it except its weights."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from pawl.components.data.rendering import apply_template_setting
+from pawl.components.errors import InputError, brief
+from pawl.components.recipe.schema import ModelSettings
+from pawl.components.storage.files import digest_of
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_UNSTATED_CONTEXT = 4096
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A folder, and for a Hub model the commit from which a worker on another machine gets the same files."""
+
+    name: str
+    folder: Path
+    commit: str | None
+    with_weights: bool
+
+    def local_folder(self) -> Path:
+        if self.folder.is_dir():
+            return self.folder
+        return find_files(self.name, self.commit, "model", self.with_weights).folder
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    files: ModelFiles
+    tokenizer_files: ModelFiles
+    max_length: int
+    vocab_size: int
+    stop_token_ids: tuple[int, ...]
+    tokenizer_digest: str  # Of the vocabulary and the chat template.
+
+
+def find_files(name: str, revision: str | None, key: str, with_weights: bool) -> ModelFiles:
+    """The cache comes first, so that a model that is already there opens no connection."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return ModelFiles(name, path.absolute(), None, with_weights)
+    if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise InputError(f"{key}: {name} is not a folder")
+    from huggingface_hub import snapshot_download
+
+    patterns = _SMALL_FILES + (["model*.safetensors"] if with_weights else [])
+    for cached_only in (True, False):
+        try:
+            folder = Path(
+                snapshot_download(
+                    name,
+                    revision=revision,
+                    allow_patterns=patterns,
+                    ignore_patterns="*/*",
+                    local_files_only=cached_only,
+                )
+            )
+        except Exception as error:  # The Hub client raises many types for one fault: it could not get the files.
+            if not cached_only:
+                raise InputError(f"{key}: {name} is not a folder, nor found on the Hub ({brief(error)})") from None
+        else:
+            has_weights = not with_weights or all(file.exists() for file in weight_files(folder))
+            if has_weights and any(folder.glob("tokenizer*")):
+                break
+    return ModelFiles(name, folder, folder.name, with_weights)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    names = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    return [folder / name for name in sorted(names)]
+
+
+def model_digest(folder: Path) -> str:
+    digest = hashlib.sha256((folder / "config.json").read_bytes())
+    for file in weight_files(folder):
+        blob = file.resolve()
+        if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
+            digest.update(blob.name.encode())  # The Hub's cache names a large file by its SHA-256.
+        else:
+            with file.open("rb") as stream:
+                digest.update(hashlib.file_digest(stream, "sha256").hexdigest().encode())
+    return digest.hexdigest()
+
+
+def load_tokenizer(files: ModelFiles, settings: ModelSettings) -> Any:
+    from transformers import AutoTokenizer
+
+    advice = f"{files.name} has no usable tokenizer; name one with model.tokenizer"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(files.local_folder(), trust_remote_code=settings.trust_remote_code)
+    except Exception as error:
+        raise InputError(f"{advice} ({brief(error)})") from None
+    if set(tokenizer.encode("a 1", add_special_tokens=False)) <= set(tokenizer.all_special_ids):
+        raise InputError(advice)  # Without its files, transformers builds an empty tokenizer and does not complain.
+    apply_template_setting(tokenizer, settings)
+    return tokenizer
+
+
+def inspect_model(settings: ModelSettings) -> tuple[ModelInfo, Any]:
+    """Check that the model can be loaded, and return what a run must know of it, and its tokenizer."""
+    files = find_files(settings.name, settings.revision, "model.name", with_weights=True)
+    if settings.revision and not files.commit:
+        raise InputError(f"model.revision is for Hub models, and {settings.name} is a folder")
+    config = _load_config(files, settings)
+    for file in weight_files(files.folder):
+        try:
+            safe_open(file, "np")
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"model.name: cannot read the weights in {file} ({brief(error)})") from None
+    tokenizer_files = find_files(settings.tokenizer, None, "model.tokenizer", False) if settings.tokenizer else files
+    tokenizer = load_tokenizer(tokenizer_files, settings)
+    if tokenizer.vocab_size > config.vocab_size:
+        raise InputError(
+            f"model.tokenizer: it has {tokenizer.vocab_size} tokens, but the model has only {config.vocab_size}"
+        )
+    context = getattr(config, "max_position_embeddings", None)
+    if context and (settings.max_length or 0) > context:
+        raise InputError(f"model.max_length ({settings.max_length}) is beyond the model's context of {context} tokens")
+
+    generation_file = files.folder / "generation_config.json"
+    generation = json.loads(generation_file.read_text()) if generation_file.exists() else {}
+    stops: set[int] = set()
+    for ids in (tokenizer.eos_token_id, generation.get("eos_token_id", getattr(config, "eos_token_id", None))):
+        stops.update([ids] if isinstance(ids, int) else ids or ())
+    max_length = settings.max_length or context or _UNSTATED_CONTEXT
+    tokenizer_digest = digest_of(tokenizer.get_vocab(), tokenizer.chat_template)
+    info = ModelInfo(files, tokenizer_files, max_length, config.vocab_size, tuple(sorted(stops)), tokenizer_digest)
+    return info, tokenizer
+
+
+def _load_config(files: ModelFiles, settings: ModelSettings) -> Any:
+    from transformers import AutoConfig
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    if not (files.folder / "config.json").exists():
+        raise InputError(f"model.name: {files.name} has no config.json")
+    try:
+        config = AutoConfig.from_pretrained(files.folder, trust_remote_code=settings.trust_remote_code)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"model.name: {files.name} comes with code of its own. To run it, set model.trust_remote_code=true."
+            ) from None
+        raise InputError(f"model.name: cannot read {files.name} ({brief(error)})") from None
+    is_custom = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_custom:
+        raise InputError(f"model.name: {files.name} is a {config.model_type} model, not a causal language model")
+    return config.get_text_config()

@@ -1,0 +1,50 @@
+"""Splitting sequences into microbatches under a token budget, keeping those that share a prompt together."""
+
+from collections.abc import Hashable, Iterator, Sequence
+
+import numpy as np
+
+from pawl.components.packing.bins import first_fit_decreasing
+from pawl.components.packing.tree import in_tree_order
+from pawl.components.records import Sample
+
+
+def model_input(sample: Sample) -> np.ndarray:
+    """The tokens that the model must read: those before the last trained one."""
+    trained = np.flatnonzero(sample.loss_mask)
+    return sample.token_ids[: trained[-1] if len(trained) else 0]
+
+
+def pack_sequences(sequences: Sequence[np.ndarray], group_ids: Sequence[Hashable], budget: int) -> list[list[int]]:
+    """The indices in each microbatch. Its prefix tree fits the budget, unless it is one longer sequence alone."""
+    if not sequences:
+        return []
+    # What all sequences begin with, such as a system prompt, is paid for once per microbatch.
+    common = min((shared for _, shared in list(in_tree_order(sequences))[1:]), default=0)
+    groups: dict[Hashable, list[int]] = {}
+    for index, group_id in enumerate(group_ids):
+        groups.setdefault(group_id, []).append(index)
+    pieces = [piece for members in groups.values() for piece in _split_group(sequences, members, budget)]
+    alone = [members for members, size in pieces if size > budget]
+    fitting = [(members, size - common) for members, size in pieces if size <= budget]
+    bins = first_fit_decreasing([size for _, size in fitting], budget - common)
+    return alone + [[index for piece in chosen for index in fitting[piece][0]] for chosen in bins]
+
+
+def pack_samples(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
+    sequences, group_ids = [model_input(sample) for sample in samples], [sample.group_id for sample in samples]
+    return [[samples[index] for index in chosen] for chosen in pack_sequences(sequences, group_ids, budget)]
+
+
+def _split_group(sequences: Sequence[np.ndarray], members: list[int], budget: int) -> Iterator[tuple[list[int], int]]:
+    """A group in as few pieces as the budget allows, with the size of each piece's tree."""
+    piece: list[int] = []
+    size = 0
+    for position, shared in in_tree_order([sequences[index] for index in members]):
+        length = len(sequences[members[position]])
+        if piece and size + length - shared > budget:
+            yield piece, size
+            piece, size, shared = [], 0, 0
+        piece.append(members[position])
+        size += length - shared
+    yield piece, size

@@ -1,0 +1,50 @@
+"""Sequences merged into a prefix tree and written out as one row, each shared token once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class TokenTree:
+    """Nodes in depth-first order, so node i sees node j exactly when `j <= i < subtree_end[j]`."""
+
+    token_ids: np.ndarray
+    positions: np.ndarray
+    subtree_end: np.ndarray
+    paths: list[np.ndarray]  # For each sequence given, the node of each of its tokens.
+
+
+def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def in_tree_order(sequences: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
+    """Each sequence's index in sorted order, with the number of tokens that it shares with those before it."""
+    previous = np.empty(0, dtype=np.int64)
+    for index in sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes()):
+        yield index, common_prefix(previous, sequences[index])
+        previous = sequences[index]
+
+
+def tree_size(sequences: Sequence[np.ndarray]) -> int:
+    return sum(len(sequences[index]) - shared for index, shared in in_tree_order(sequences))
+
+
+def build_tree(sequences: Sequence[np.ndarray]) -> TokenTree:
+    size = tree_size(sequences)
+    token_ids, positions, subtree_end = (np.empty(size, dtype=np.int64) for _ in range(3))
+    path = np.empty(0, dtype=np.int64)
+    paths = [path] * len(sequences)
+    end = 0
+    for index, shared in in_tree_order(sequences):
+        sequence = sequences[index]
+        start, end = end, end + len(sequence) - shared
+        token_ids[start:end] = sequence[shared:]
+        positions[start:end] = np.arange(shared, len(sequence))
+        paths[index] = path = np.concatenate([path[:shared], np.arange(start, end)])
+        subtree_end[path] = end
+    return TokenTree(token_ids, positions, subtree_end, paths)

@@ -1,0 +1,38 @@
+"""Walking the schema by dotted key."""
+
+import typing
+from collections.abc import Iterator
+from dataclasses import Field, asdict, fields, is_dataclass
+from typing import Any
+
+from pawl.components.recipe.schema import Recipe
+
+
+def alternatives(field: Field[Any]) -> tuple[Any, ...]:
+    """The members of a field's union type, or just its type."""
+    origin = typing.get_origin(field.type)
+    return (field.type,) if origin in (None, tuple, dict, typing.Literal) else typing.get_args(field.type)
+
+
+def sections(field: Field[Any]) -> list[Any]:
+    """The sections that a field may hold: none for a plain value, several for a tagged union."""
+    return [option for option in alternatives(field) if is_dataclass(option)]
+
+
+def walk(section: Any = Recipe, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
+    for field in fields(section):
+        yield prefix + field.name, field
+        for variant in sections(field):
+            yield from walk(variant, f"{prefix}{field.name}.")
+
+
+def as_mapping(settings: Any) -> dict[str, Any]:
+    """Settings as the dicts and lists that YAML and JSON hold."""
+    return asdict(settings, dict_factory=lambda items: {k: list(v) if isinstance(v, tuple) else v for k, v in items})
+
+
+def flatten(mapping: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in mapping.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+    return flat

@@ -1,0 +1,62 @@
+"""Settings that are each valid but cannot work together, or would do nothing."""
+
+from collections.abc import Iterator
+
+from pawl.components.recipe.schema import GrpoSettings, KlSettings, LossSettings, PythonSettings, Recipe
+
+
+def conflicts(recipe: Recipe) -> Iterator[str]:
+    train, rollout, validation = recipe.train, recipe.rollout, recipe.validation
+    rollout_size = rollout.prompts_per_step * rollout.samples_per_prompt
+    if train.steps and train.epochs:
+        yield "train.steps and train.epochs are alternatives: set one of them to null"
+    if train.batch_size and rollout_size % train.batch_size:
+        yield (
+            f"train.batch_size ({train.batch_size}) must divide the {rollout_size} samples of a rollout "
+            "(rollout.prompts_per_step x rollout.samples_per_prompt)"
+        )
+    if not all(0 <= beta < 1 for beta in train.optimizer.betas):
+        yield "train.optimizer.betas must each be at least 0 and below 1"
+    if "" in rollout.stop_strings:
+        yield "rollout.stop_strings holds empty text, which would end every completion at once"
+    if validation.temperature == 0 and (validation.sampling.filters or validation.samples_per_prompt > 1):
+        yield "validation.top_k, top_p and samples_per_prompt need a validation.temperature above 0, which is greedy"
+    if recipe.data.prompt_template is not None and "{prompt}" not in recipe.data.prompt_template:
+        yield "data.prompt_template must contain {prompt}"
+    if isinstance(recipe.environment, PythonSettings):
+        source, _, name = recipe.environment.function.rpartition(":")
+        if not source or not name.isidentifier():
+            yield "environment.function must look like my_rewards.py:score"
+        if recipe.data.answer_key:
+            yield "data.answer_key is for environment.type math; a reward function reads the row itself"
+    gpus = recipe.resources.gpus_per_node
+    if gpus != "auto" and gpus < 0:
+        yield "resources.gpus_per_node must be auto, 0 or more"
+    yield from _algorithm_conflicts(recipe.algorithm)
+
+
+def _algorithm_conflicts(algorithm: GrpoSettings) -> Iterator[str]:
+    loss, correction = algorithm.loss, algorithm.loss.correction
+    if not algorithm.kl_coef and algorithm.kl != KlSettings():
+        yield "algorithm.kl has no effect while algorithm.kl_coef is 0"
+    if loss.ratio == "sequence" and (loss.average, loss.objective) != ("sequence", "clipped"):
+        yield "algorithm.loss.ratio sequence needs average sequence and objective clipped"
+    if loss.ratio == "sequence" and correction.type == "seq-mask-tis":
+        yield "algorithm.loss.correction.type seq-mask-tis needs algorithm.loss.ratio token"
+    if loss.objective == "cispo" and loss.average != "token":
+        yield "algorithm.loss.objective cispo needs average token"
+    if loss.objective != "clipped" and loss.dual_clip:
+        yield "algorithm.loss.dual_clip needs objective clipped"
+    default_clips = (LossSettings.clip_low, LossSettings.clip_high)
+    if loss.objective == "reinforce" and (loss.clip_low, loss.clip_high) != default_clips:
+        yield "algorithm.loss.clip_low and clip_high have no effect with objective reinforce"
+    if correction.sequence_weight == "product" and (loss.ratio != "sequence" or correction.type == "none"):
+        yield "algorithm.loss.correction.sequence_weight needs a correction type and algorithm.loss.ratio sequence"
+    if correction.type in ("none", "untruncated"):
+        if correction.low is not None or correction.high is not None:
+            yield f"algorithm.loss.correction.low and high have no effect with type {correction.type}"
+    elif correction.high is None or (correction.low is None and correction.type != "tis"):
+        needed = "high" if correction.type == "tis" else "low and high"
+        yield f"algorithm.loss.correction.type {correction.type} needs {needed}"
+    elif (correction.low or 0) > correction.high:
+        yield "algorithm.loss.correction.low is above high"

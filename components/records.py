@@ -1,0 +1,136 @@
+"""The records that every stage shares."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+Row = dict[str, Any]
+FinishReason = Literal["stop", "length"]
+
+# Names of per-token columns.
+SAMPLER_LOGPROBS = "sampler_logprobs"
+WEIGHT_VERSION = "weight_version"
+OLD_LOGPROBS = "old_logprobs"
+REFERENCE_LOGPROBS = "reference_logprobs"
+ADVANTAGES = "advantages"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One draw of a dataset row. `draw` counts draws from the start of the run and is the group's id."""
+
+    draw: int
+    row_index: int
+    text: str
+    row: Row
+    token_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Grade:
+    """A grader's verdict. A failed grading has reward 0 and an `error`."""
+
+    reward: float = 0.0
+    components: Mapping[str, float] = field(default_factory=dict)
+    error: str | None = None
+    timed_out: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Annotation:
+    """What a stage after `generate` adds to one sample."""
+
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict)
+    grade: Grade | None = None
+    weight: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One sequence, context included.
+
+    `loss_mask` and every column are as long as `token_ids`, and entry t describes token t. The mask may have
+    gaps, as between the turns of an episode. A `weight` of 0 takes the sample out of sums and divisors alike.
+    """
+
+    id: str
+    group_id: int
+    token_ids: np.ndarray
+    loss_mask: np.ndarray
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict)
+    media: tuple[str, ...] = ()
+    completion: str = ""
+    finish_reason: FinishReason = "stop"
+    grade: Grade = field(default_factory=Grade)
+    weight: float = 1.0
+
+    @property
+    def num_trained(self) -> int:
+        return int(self.loss_mask.sum())
+
+    def spread(self, values: np.ndarray | float) -> np.ndarray:
+        """A column that holds `values` at the trained tokens and 0 elsewhere."""
+        column = np.zeros(len(self.token_ids), dtype=np.float32)
+        column[self.loss_mask] = values
+        return column
+
+    def annotated(self, note: Annotation) -> "Sample":
+        return replace(
+            self,
+            columns={**self.columns, **note.columns},
+            grade=self.grade if note.grade is None else note.grade,
+            weight=self.weight if note.weight is None else note.weight,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The samples of one prompt draw."""
+
+    prompt: Prompt
+    samples: tuple[Sample, ...]
+
+    @property
+    def id(self) -> int:
+        return self.prompt.draw
+
+
+def samples_of(groups: Iterable[Group]) -> list[Sample]:
+    return [sample for group in groups for sample in group.samples]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The distribution to sample from. Temperature 0 is greedy."""
+
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+
+    @property
+    def filters(self) -> bool:
+        return self.top_k is not None or self.top_p < 1.0
+
+
+@dataclass(frozen=True)
+class Update:
+    """One optimiser step."""
+
+    sample_ids: list[str]
+    lr: float
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where one update is computed. It may change between a step and its replay, as the maths does not depend on it."""
+
+    totals: dict[str, float]
+    microbatches: list[list[list[str]]]  # Sample ids, by rank and microbatch.
+    group_ids: list[list[int]]  # By rank: the groups that it must read.
+    computed_samples: int
+    computed_tokens: int
+
+
+Plan = list[tuple[Update, Layout]]

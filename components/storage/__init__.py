@@ -1,0 +1,1 @@
+"""The run directory, which holds all of a run's state."""

@@ -1,0 +1,115 @@
+"""What a batch of graded groups looks like, as figures, histograms and rows."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pawl.components.handles import Metrics
+from pawl.components.records import ADVANTAGES, SAMPLER_LOGPROBS, Group, Row, Sample, samples_of
+
+_HISTOGRAM_BINS = 20
+
+
+@dataclass(frozen=True)
+class Histogram:
+    counts: list[int]
+    edges: list[float]
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Histogram":
+        low, high = min(values), max(values)
+        margin = max(0.5, abs(high) / 2) if math.isclose(low, high, abs_tol=1e-12) else 0  # Bins need some width.
+        counts, edges = np.histogram(values, _HISTOGRAM_BINS, (low - margin, high + margin))
+        return cls(counts.tolist(), edges.tolist())
+
+
+@dataclass(frozen=True)
+class Summary:
+    metrics: Metrics
+    histograms: dict[str, Histogram] = field(default_factory=dict)
+    examples: list[Row] = field(default_factory=list)
+
+
+def prefixed(prefix: str, values: Mapping[str, float]) -> Metrics:
+    """Metrics as plain numbers that JSON can hold."""
+    plain = {name: value if isinstance(value, int) else float(value) for name, value in values.items()}
+    return {f"{prefix}/{name}": value if math.isfinite(value) else None for name, value in plain.items()}
+
+
+def summarise_training(groups: Sequence[Group], num_examples: int) -> Summary:
+    samples = samples_of(groups)
+    counted = [sample for sample in samples if sample.weight]
+    rewards, advantages = [sample.grade.reward for sample in counted], [_advantage(sample) for sample in counted]
+    spreads = [{sample.grade.reward for sample in group.samples if sample.weight} for group in groups]
+    kinds = ["mixed" if len(seen) > 1 else "all_right" if min(seen) > 0 else "all_wrong" for seen in spreads if seen]
+    logprobs = np.concatenate([sample.columns[SAMPLER_LOGPROBS][sample.loss_mask] for sample in samples])
+    metrics = {
+        "reward": _mean(rewards),
+        "entropy": -float(logprobs.mean(dtype=np.float64)),  # An unbiased estimate that needs no pass of its own.
+        "advantages/mean": _mean(advantages),
+        "advantages/min": min(advantages),
+        "advantages/max": max(advantages),
+        "global_valid_toks": sum(sample.num_trained for sample in counted),
+        "generated_tokens": len(logprobs),
+        "prompt_tokens": sum(len(group.prompt.token_ids) * len(group.samples) for group in groups),
+        "mean_gen_tokens_per_sample": len(logprobs) / len(samples),
+        **{f"groups/{kind}": kinds.count(kind) / len(kinds) for kind in ("all_wrong", "mixed", "all_right")},
+        **_grading(samples),
+    }
+    # One from each group in turn shows more than a whole group does.
+    turns = sorted(((turn, group.id), group, s) for group in groups for turn, s in enumerate(group.samples))
+    examples = [rollout_row(group, sample) for _, group, sample in turns[:num_examples]]
+    histograms = {"reward": Histogram.of(rewards), "advantage": Histogram.of(advantages)}
+    return Summary(prefixed("train", metrics), histograms, examples)
+
+
+def summarise_validation(groups: Sequence[Group]) -> Summary:
+    samples = samples_of(groups)
+    metrics = {
+        "accuracy": _mean([sample.grade.reward for sample in samples]),
+        "pass_k": _mean([any(sample.grade.reward > 0 for sample in group.samples) for group in groups]),
+        "avg_length": _mean([sample.num_trained for sample in samples]),
+        "samples": len(groups),
+        **_grading(samples),
+    }
+    return Summary(prefixed("validation", metrics))
+
+
+def rollout_row(group: Group, sample: Sample) -> Row:
+    return {
+        "id": sample.id,
+        "group_id": sample.group_id,
+        "row": group.prompt.row_index,
+        "prompt": group.prompt.text,
+        "completion": sample.completion,
+        "reward": sample.grade.reward,
+        "components": dict(sample.grade.components),
+        "error": sample.grade.error,
+        "advantage": _advantage(sample) if ADVANTAGES in sample.columns else None,
+        "finish_reason": sample.finish_reason,
+        "prompt_length": len(group.prompt.token_ids),
+        "token_ids": sample.token_ids.tolist(),
+    }
+
+
+def _grading(samples: Sequence[Sample]) -> dict[str, float]:
+    grades = [sample.grade for sample in samples]
+    components = {
+        f"rewards/{name}": _mean([grade.components[name] for grade in grades if name in grade.components])
+        for name in sorted({name for grade in grades for name in grade.components})
+    }
+    return components | {
+        "truncation_rate": _mean([sample.finish_reason == "length" for sample in samples]),
+        "grader_errors": sum(grade.error is not None and not grade.timed_out for grade in grades),
+        "grader_timeouts": sum(grade.timed_out for grade in grades),
+    }
+
+
+def _advantage(sample: Sample) -> float:
+    return float(sample.columns[ADVANTAGES][sample.loss_mask].mean(dtype=np.float64))
+
+
+def _mean(values: Sequence[float]) -> float:
+    return math.fsum(values) / len(values)

@@ -1,0 +1,1 @@
+"""Trainers: the owners of the policy's weights and optimiser."""

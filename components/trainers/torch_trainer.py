@@ -1,0 +1,146 @@
+"""The PyTorch trainer: float32 master weights on every rank, with gradients summed across ranks."""
+
+import copy
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from pawl.components.losses.base import Loss, LossBatch, Totals
+from pawl.components.losses.tally import Tally
+from pawl.components.models.hardware import release_cached_memory
+from pawl.components.models.language_model import LanguageModel
+from pawl.components.models.token_outputs import token_outputs
+from pawl.components.recipe.schema import TrainSettings
+from pawl.components.records import Sampling
+from pawl.components.trainers.base import LogprobQuery, Microbatches, ModelRole, UpdateResult
+
+_WEIGHTS_FILE = "weights.safetensors"
+_OPTIMIZER_FILE = "optimizer.safetensors"
+
+
+class TorchTrainer:
+    """Joins the default process group if there is one. `dtype` is the precision of the computation."""
+
+    def __init__(self, policy: LanguageModel, settings: TrainSettings, dtype: torch.dtype, reference: bool) -> None:
+        self.device = policy.device
+        self.slow_reason = policy.slow_reason
+        self.models: dict[ModelRole, LanguageModel] = {"policy": policy}
+        if reference:  # The same weights and precision as the policy, so that the divergence starts at 0.
+            self.models["reference"] = copy.deepcopy(policy)
+            self.models["reference"].module.requires_grad_(False)
+        self._policy = policy
+        self._dtype = dtype
+        self._max_grad_norm = settings.max_grad_norm
+        self._is_first_rank = not dist.is_initialized() or dist.get_rank() == 0
+        self._parameters = {name: p for name, p in policy.module.named_parameters() if p.requires_grad}
+        adam = settings.optimizer
+        self._optimizer = torch.optim.AdamW(
+            self._parameters.values(), adam.lr, adam.betas, adam.eps, adam.weight_decay, fused=True
+        )
+
+    @torch.no_grad()
+    def logprobs(self, microbatches: Microbatches, query: LogprobQuery) -> dict[str, np.ndarray]:
+        columns = {}
+        for samples in microbatches:
+            with self._autocast():
+                values = token_outputs(self.models[query.model], samples, query.sampling, ["logprobs"])["logprobs"]
+            parts = values.cpu().split([sample.num_trained for sample in samples])
+            columns |= {sample.id: sample.spread(part.numpy()) for sample, part in zip(samples, parts, strict=True)}
+        return columns
+
+    def update(
+        self, microbatches: Microbatches, loss: Loss, totals: Totals, sampling: Sampling, lr: float
+    ) -> UpdateResult:
+        try:
+            tally = self.accumulate(microbatches, loss, totals, sampling)
+            gradients = [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
+            norm = torch.nn.utils.get_total_norm(gradients)
+            finite = math.isfinite(norm.item())
+            if finite:
+                if self._max_grad_norm is not None and norm > self._max_grad_norm:
+                    torch.nn.utils.clip_grads_with_norm_(self._parameters.values(), self._max_grad_norm, norm)
+                self._optimizer.param_groups[0]["lr"] = lr
+                self._optimizer.step()
+            return UpdateResult(tally, norm.item(), finite)
+        finally:
+            self._optimizer.zero_grad()
+
+    def accumulate(self, microbatches: Microbatches, loss: Loss, totals: Totals, sampling: Sampling) -> Tally:
+        """Leave the whole update's gradient on the policy's parameters."""
+        tally = Tally()
+        for samples in microbatches:
+            learns = any(loss.contributes(sample) for sample in samples)
+            with torch.set_grad_enabled(learns):
+                with self._autocast():
+                    outputs = token_outputs(self._policy, samples, sampling, loss.outputs)
+                output = loss(outputs, LossBatch.of(samples, self.device), totals)
+            if learns:
+                output.loss.backward()
+            tally.add(Tally.of(output))
+        for parameter in self._parameters.values():
+            # AdamW passes over a missing gradient but not a zero one, and skipping work must not change the result.
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            if dist.is_initialized():
+                dist.all_reduce(parameter.grad)
+        return tally
+
+    def weight_buckets(self, max_bytes: int) -> Iterator[dict[str, torch.Tensor]]:
+        bucket: dict[str, torch.Tensor] = {}
+        size = 0
+        for name, tensor in self._policy.weights().items():
+            if name in self._parameters:
+                tensor = tensor.to(self._dtype)
+            if bucket and size + tensor.nbytes > max_bytes:
+                yield bucket
+                bucket, size = {}, 0
+            bucket[name] = tensor
+            size += tensor.nbytes
+        yield bucket
+
+    def save(self, folder: Path) -> None:
+        if not self._is_first_rank:
+            return
+        moments = {
+            f"{name}/{kind}": tensor
+            for name, parameter in self._parameters.items()
+            for kind, tensor in self._optimizer.state.get(parameter, {}).items()
+        }
+        for file, tensors in ((_WEIGHTS_FILE, self._policy.weights()), (_OPTIMIZER_FILE, moments)):
+            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / file)
+
+    def load(self, folder: Path) -> None:
+        with safe_open(folder / _WEIGHTS_FILE, "pt") as weights:
+            for name, tensor in self._policy.weights().items():
+                tensor.copy_(weights.get_tensor(name))
+        self._optimizer.state.clear()
+        with safe_open(folder / _OPTIMIZER_FILE, "pt") as moments:
+            for key in moments.keys():  # noqa: SIM118 (not a dict)
+                name, _, kind = key.rpartition("/")
+                self._optimizer.state[self._parameters[name]][kind] = moments.get_tensor(key).to(self.device, copy=True)
+
+    def export(self, folder: Path) -> None:
+        if self._is_first_rank:
+            self._policy.module.save_pretrained(folder)
+
+    def sleep(self) -> None:
+        self._move(torch.device("cpu"))
+        release_cached_memory(self.device)
+
+    def wake(self) -> None:
+        self._move(self.device)
+
+    def _move(self, device: torch.device) -> None:
+        for model in self.models.values():
+            model.module.to(device)
+        for state in self._optimizer.state.values():
+            state.update({kind: tensor.to(device) for kind, tensor in state.items()})
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16)

@@ -1,0 +1,1 @@
+"""The run flow and the step flow."""

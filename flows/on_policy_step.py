@@ -1,0 +1,35 @@
+"""The one on-policy step. Algorithms differ in the parts that the tasks are given, not in this flow."""
+
+from prefect import flow
+
+from pawl.components.handles import Progress, RunHandle
+from pawl.infra.session import Session
+from pawl.tasks.advantage import advantage
+from pawl.tasks.checkpoint import checkpoint
+from pawl.tasks.generate import generate
+from pawl.tasks.logprob import logprob
+from pawl.tasks.pack import pack
+from pawl.tasks.report import report
+from pawl.tasks.score import score
+from pawl.tasks.sync_weights import sync_weights
+from pawl.tasks.train import train
+from pawl.tasks.validate import validate
+
+
+@flow(name="on-policy-step", flow_run_name="step-{step}", validate_parameters=False, persist_result=False)
+def on_policy_step(run: RunHandle, step: int, progress: Progress) -> Progress:
+    session = Session.of(run)
+
+    if replayed := session.journal.trained(step):  # A trained step is immutable: no sampling, no grading.
+        batch = replayed.trained.batch
+    else:
+        batch = generate(run, sync_weights(run, progress))
+        batch = score(run, batch)
+        batch = logprob(run, batch)
+        batch = advantage(run, batch)
+    trained = train(run, pack(run, batch))
+    progress = checkpoint(run, trained)
+
+    validation = validate(run, sync_weights(run, progress)) if session.validates(step) else {}
+    report(run, progress, trained, validation)
+    return progress

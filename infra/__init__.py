@@ -1,0 +1,1 @@
+"""Where things run: Ray pools, local servers and trackers."""

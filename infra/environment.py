@@ -1,0 +1,39 @@
+"""The process environment: where services keep their state, and that nothing phones home."""
+
+import os
+from pathlib import Path
+
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "WANDB_ERROR_REPORTING": "false",
+}
+_DEFAULTS = {
+    # Prefect's UI gets every log line, and the terminal gets Pawl's own progress.
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
+    "MLFLOW_DISABLE_AGENT_HINT": "true",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    # MLflow would otherwise spend minutes on each call to a server that is down.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+}
+
+
+def pawl_home() -> Path:
+    return Path(os.environ.get("PAWL_HOME") or "~/.pawl").expanduser().absolute()
+
+
+def prepare_environment() -> None:
+    """Call before importing Prefect, Ray, MLflow or the Hub client, which read their settings on import."""
+    os.environ.update(NO_TELEMETRY)
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if "127.0.0.1" not in bypassed and bypassed != "*":
+        os.environ["no_proxy"] = f"{bypassed},127.0.0.1".lstrip(",")

@@ -1,0 +1,39 @@
+"""Runs a local server until it is told to stop or has no users left: `supervisor FOLDER COMMAND...`."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+from pawl.components.storage import locks
+
+CHANGE_LOCK = "change.lock"  # Held while joining, leaving, starting or stopping.
+USERS_LOCK = "users.lock"  # Shared by the processes that use the server.
+RUNNING_LOCK = "running.lock"  # Held by the supervisor.
+_STOP_SECONDS = 20
+
+
+def supervise(folder: Path, command: list[str]) -> None:
+    told_to_stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: told_to_stop.set())
+    server = subprocess.Popen(command, process_group=0)
+    try:
+        while not told_to_stop.wait(1) and server.poll() is None:
+            change = locks.try_lock(folder / CHANGE_LOCK)
+            if change is not None:
+                if not locks.is_locked(folder / USERS_LOCK):
+                    return  # With the lock still held, so that nobody joins a server that is stopping.
+                change.close()
+    finally:
+        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(server.pid, signal.SIGTERM)
+            server.wait(_STOP_SECONDS)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    supervise(Path(sys.argv[1]), sys.argv[2:])

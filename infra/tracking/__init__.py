@@ -1,0 +1,1 @@
+"""Sending a run's figures to MLflow, TensorBoard and W&B."""

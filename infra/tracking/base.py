@@ -1,0 +1,35 @@
+"""What a tracker is given."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from pawl.components.records import Row
+from pawl.components.summary import Histogram
+
+Outcome = Literal["FINISHED", "FAILED", "KILLED"]
+TABLE_COLUMNS = ("group_id", "prompt", "completion", "reward", "advantage", "finish_reason", "error")
+
+
+@dataclass(frozen=True)
+class StepReport:
+    step: int
+    metrics: dict[str, float]
+    histograms: dict[str, Histogram] = field(default_factory=dict)
+    examples: list[Row] = field(default_factory=list)
+
+    def table(self) -> dict[str, list[object]]:
+        """The examples by column."""
+        columns: dict[str, list[object]] = {name: [row[name] for row in self.examples] for name in TABLE_COLUMNS}
+        return {"step": [self.step] * len(self.examples), **columns}
+
+
+class Sink(Protocol):
+    """Called from one background thread. Any method may raise or hang without harm to the run."""
+
+    name: str
+
+    def open(self) -> None: ...
+
+    def log(self, report: StepReport) -> None: ...
+
+    def close(self, outcome: Outcome) -> None: ...

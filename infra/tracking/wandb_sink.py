@@ -1,0 +1,42 @@
+"""Weights & Biases: the recipe, metrics, histograms and rollouts. Its own variables choose the account and mode."""
+
+from typing import Any
+
+import wandb
+
+from pawl.components.recipe.keys import as_mapping
+from pawl.components.recipe.schema import Recipe
+from pawl.components.storage.run_directory import RunDirectory
+from pawl.infra.tracking.base import Outcome, StepReport
+
+
+class WandbSink:
+    name = "W&B"
+
+    def __init__(self, recipe: Recipe, directory: RunDirectory) -> None:
+        self._recipe = recipe
+        self._directory = directory
+
+    def open(self) -> None:
+        self._run = wandb.init(
+            project=self._recipe.logging.experiment,
+            name=self._directory.path.name,
+            id=self._directory.state()["run_id"],
+            dir=self._directory.path,
+            config=as_mapping(self._recipe),
+            resume="allow",
+            reinit="create_new",
+            settings=wandb.Settings(console="off", silent=True),
+        )
+
+    def log(self, report: StepReport) -> None:
+        values: dict[str, Any] = dict(report.metrics)
+        for name, histogram in report.histograms.items():
+            values[f"histograms/{name}"] = wandb.Histogram(np_histogram=(histogram.counts, histogram.edges))
+        if report.examples:
+            table = report.table()
+            values["rollouts"] = wandb.Table(list(table), [list(row) for row in zip(*table.values(), strict=True)])
+        self._run.log(values, step=report.step, commit=True)
+
+    def close(self, outcome: Outcome) -> None:
+        self._run.finish(exit_code=int(outcome != "FINISHED"))

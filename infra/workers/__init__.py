@@ -1,0 +1,1 @@
+"""The Ray actors. Each reads its input from the journal and writes its output there."""

@@ -1,0 +1,26 @@
+"""What every worker is told at its start."""
+
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pawl.components.errors import PawlError
+from pawl.components.models.files import ModelInfo
+from pawl.components.recipe.schema import Recipe
+from pawl.components.storage.run_directory import RunDirectory
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    recipe: Recipe
+    model: ModelInfo
+    directory: Path
+    on_gpu: bool
+    threads: int
+    single_node: bool
+    launch_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def run_directory(self) -> RunDirectory:
+        if not self.directory.is_dir():
+            raise PawlError(f"A worker cannot see {self.directory}. On a cluster it must be on shared storage.")
+        return RunDirectory(self.directory)

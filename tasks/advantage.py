@@ -1,0 +1,17 @@
+"""Turn rewards into per-token advantages, on the trainer's device."""
+
+from pawl.components.handles import Batch, RunHandle
+from pawl.infra.session import Session
+from pawl.infra.workers.trainer import TrainerWorker
+from pawl.tasks.stage import stage
+
+
+@stage
+def advantage(run: RunHandle, batch: Batch) -> Batch:
+    session = Session.of(run)
+    entry = session.journal.entry(batch.step, "advantage", batch.entries, session.recipe.algorithm)
+    with session.meter.stage("advantage", session.pools.trainer_pool):
+        if session.journal.result(entry) is None:
+            session.pools.trainers().call_first(TrainerWorker.advantage, entry, batch)
+            session.journal.finish(entry)
+    return batch.extended(entry)

@@ -1,0 +1,22 @@
+"""Ask every model that the algorithm names for its logprobs of the sampled tokens."""
+
+from dataclasses import replace
+
+from pawl.components.handles import Batch, RunHandle
+from pawl.infra.session import Session
+from pawl.infra.workers.trainer import TrainerWorker
+from pawl.tasks.stage import stage
+
+
+@stage
+def logprob(run: RunHandle, batch: Batch) -> Batch:
+    session = Session.of(run)
+    with session.meter.stage("logprob", session.pools.trainer_pool):
+        if not session.algorithm.queries:
+            return replace(batch)
+        # Keyed by the samples alone, so that other rewards leave it valid.
+        entry = session.journal.entry(batch.step, "logprob", batch.entries[0], session.algorithm.queries)
+        if session.journal.result(entry) is None:
+            session.pools.trainers().call(TrainerWorker.logprob, entry, batch)
+            session.journal.finish(entry)
+    return batch.extended(entry)

@@ -47,6 +47,7 @@ def _loopback_only() -> Iterator[None]:
     dashboard off, so it is not started. Ray binds to loopback alone when it believes that clusters are unsupported.
     """
     variables = {**NO_TELEMETRY, ray._private.ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
+    variables["RAY_worker_niceness"] = "0"  # Ray would put the workers behind the servers that only watch them.
     with (
         patch.dict(os.environ, variables),
         patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),

@@ -25,7 +25,8 @@ _LARGEST = 20
 
 
 def generate(split: str) -> list[Row]:
-    pairs = [(high, low) for high in range(3, _LARGEST + 1) for low in range(2, high)]
+    # No answer is a number of the question, so repeating the question earns nothing.
+    pairs = [(high, low) for high in range(3, _LARGEST + 1) for low in range(2, high) if high != 2 * low]
     random.Random(0).shuffle(pairs)
     cut = len(pairs) // 5
     pairs = pairs[:cut] if split == "validation" else pairs[cut:]

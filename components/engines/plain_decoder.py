@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pawl.components.models.language_model import LanguageModel
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # Models with code of their own may use an older name.
 
 
 class _Cohort:
@@ -30,7 +30,7 @@ class _Cohort:
     def _forward(self) -> Tensor:
         unread = self._history[:, -1:] if self._cache else self._history
         output = self._model.module(input_ids=unread, use_cache=True, **self._cache)
-        self._cache = {name: output[name] for name in _CACHE_NAMES if name in output}
+        self._cache = dict([(name, output[name]) for name in _CACHE_NAMES if name in output][:1])
         return output.logits[:, -1].clone()
 
 

@@ -1,8 +1,12 @@
 """Choices that depend on the device."""
 
+import ctypes
+import platform
 from pathlib import Path
 
 import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -22,3 +26,11 @@ def has_native_bfloat16(device: torch.device) -> bool:
 def release_cached_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.empty_cache()
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse the memory of freed tensors. It would return each large one, and fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

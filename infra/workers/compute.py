@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from transformers.utils import logging as transformers_logging
 
+from pawl.components.models.hardware import keep_freed_memory
 from pawl.infra.workers.setup import WorkerSetup
 
 WireBucket = dict[str, tuple[np.ndarray, torch.dtype, torch.Size]]
@@ -20,6 +21,7 @@ def prepare_process(setup: WorkerSetup) -> torch.device:
     torch.set_num_threads(setup.threads)
     if setup.on_gpu:
         return torch.device("cuda", 0)
+    keep_freed_memory()
     # A continued run must repeat an unbroken one, and some CPU kernels add in thread order unless told not to.
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -1,0 +1,100 @@
+"""The contract of an environment, as seen through its process."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from pawl.components.environments.base import Attempt
+from pawl.components.environments.grader import Grader
+from pawl.components.errors import InputError
+
+REWARDS = """
+import asyncio, os, sys, time
+
+def plain(prompt, completion, row):
+    if completion == "hang":
+        10 ** 10 ** 10  # Holds the interpreter lock, so only a kill ends it.
+    if completion == "crash":
+        os._exit(3)
+    if completion == "exit":
+        sys.exit()
+    print("chatter")
+    odd = {"nan": float("nan"), "none": None, "text": "1", "parts": {"a": 1, "b": 0.5}}
+    return odd[completion] if completion in odd else float(int(completion) == row["answer"])
+
+async def concurrent(prompt, completion, row):
+    await asyncio.sleep(60 if completion == "hang" else 0.2)
+    return int(completion) == row["answer"]
+
+def lists(prompts, completions, rows):
+    return [int(text) == row["answer"] for text, row in zip(completions, rows) if text != "lose"]
+
+def two_arguments(prompt, completion):
+    return 1
+"""
+
+
+@pytest.fixture
+def grader(recipe_with, tmp_path):
+    (tmp_path / "math.py").write_text(REWARDS)  # A name that must not shadow the standard module.
+
+    def build(name):
+        function = "environment={type: math}" if name == "math" else f"environment.function={tmp_path}/math.py:{name}"
+        return Grader(recipe_with(function, "environment.timeout=2"))
+
+    return build
+
+
+def attempts(*completions):
+    return [Attempt("q", completion, {"answer": 7}) for completion in completions]
+
+
+@pytest.mark.parametrize("name", ["math", "plain", "concurrent", "lists"])
+def test_each_attempt_gets_its_own_grade_from_any_thread(grader, name):
+    numbers = [number % 9 for number in range(70)]
+    with grader(name) as running, ThreadPoolExecutor(1) as thread:
+        grades = thread.submit(running.grade, attempts(*map(str, numbers))).result()
+        assert running.grade([]) == []
+    assert [(grade.reward, grade.error) for grade in grades] == [(float(number == 7), None) for number in numbers]
+
+
+@pytest.mark.parametrize(
+    ("name", "poison"), [("math", r"\boxed{9^{9^{9^9}}}"), ("plain", "hang"), ("concurrent", "hang")]
+)
+def test_a_hang_is_a_time_out_that_costs_one_grading_and_no_process(grader, name, poison):
+    before = set(psutil.Process().children())
+    with grader(name) as running:
+        grades = running.grade(attempts("7", poison, "7", "8"))
+    assert [(grade.reward, grade.timed_out) for grade in grades] == [(1, False), (0, True), (1, False), (0, False)]
+    assert set(psutil.Process().children()) <= before
+
+
+def test_failures_are_errors_and_not_wrong_answers(grader):
+    with grader("plain") as running:
+        *failed, parts, right = running.grade(attempts("crash", "exit", "word", "nan", "none", "text", "parts", "7"))
+    signs = ["status 3", "SystemExit", "math.py, line 13", "returned nan", "returned None", "returned '1'"]
+    for grade, sign in zip(failed, signs, strict=True):
+        assert sign in grade.error
+        assert (grade.reward, grade.timed_out) == (0, False)
+    assert (parts.reward, parts.components, right.reward) == (1.5, {"a": 1, "b": 0.5}, 1)
+
+
+def test_a_batch_of_the_wrong_length_is_not_misaligned(grader):
+    with grader("lists") as running:
+        assert all("1 rewards for 2" in grade.error for grade in running.grade(attempts("lose", "7")))
+
+
+def test_a_process_that_died_while_idle_costs_nothing(grader):
+    with grader("plain") as running:
+        running._process.kill()
+        while psutil.Process(running._process.pid).status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.01)
+        assert running.grade(attempts("7"))[0].reward == 1
+
+
+@pytest.mark.parametrize(("name", "message"), [("absent", "no function absent"), ("two_arguments", "must take")])
+def test_an_unusable_function_is_refused_at_the_start(grader, name, message):
+    with pytest.raises(InputError, match=message):
+        grader(name)

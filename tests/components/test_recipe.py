@@ -1,0 +1,115 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from pawl.components.errors import InputError
+from pawl.components.recipe import reference
+from pawl.components.recipe.keys import as_mapping
+from pawl.components.recipe.load import load_recipe
+
+MINIMAL = {"model": {"name": "some/model"}, "data": {"train": "rows.jsonl"}}
+
+
+def test_two_keys_make_a_whole_recipe_that_survives_being_stored():
+    recipe = load_recipe(MINIMAL)
+    assert (recipe.train.steps, recipe.environment.type, recipe.model.trust_remote_code) == (100, "math", False)
+    assert load_recipe(yaml.safe_load(yaml.safe_dump(as_mapping(recipe)))) == recipe
+
+
+def test_overrides_are_read_by_the_type_of_their_key():
+    recipe = load_recipe(
+        MINIMAL | {"train": {"steps": 5}},
+        [
+            *("train.optimizer.lr=1e-5", "train.epochs=2", "train.max_grad_norm=null", "data.train.split=test"),
+            *("data.prompt_template={prompt}", "data.system_prompt=Answer: yes # or no", "rollout.stop_strings=[a, b]"),
+            "model.chat_template_kwargs.enable_thinking=false",
+        ],
+    )
+    train, data = recipe.train, recipe.data
+    assert (train.optimizer.lr, train.epochs, train.steps, train.max_grad_norm) == (1e-5, 2, None, None)
+    assert (data.train.name, data.train.split) == ("rows.jsonl", "test")
+    assert (data.prompt_template, data.system_prompt) == ("{prompt}", "Answer: yes # or no")
+    assert recipe.rollout.stop_strings == ("a", "b")
+    assert recipe.model.chat_template_kwargs == {"enable_thinking": False}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("train.step=3", "unknown key train.step: did you mean train.steps"),
+        ("train.lr=3", "did you mean train.optimizer.lr"),
+        ("trian.steps=3", "did you mean train"),
+        ("train.steps=0", "train.steps: should be greater"),
+        ("train.steps=2.5", "train.steps: should be a valid integer"),
+        ("train.steps=true", "train.steps is not a true or false"),
+        ("train.steps", "write key=value"),
+        ("train=3", "train must be a mapping"),
+        ("train.optimizer.lr=.nan", "train.optimizer.lr: should be a finite"),
+        ("train.optimizer.betas=[0.9,1]", "betas"),
+        ("train.batch_size=100", "must divide the 512"),
+        ("rollout.temperature=0", "rollout.temperature"),
+        ("rollout.samples_per_prompt=1", "rollout.samples_per_prompt"),
+        ("model.name=null", "model.name"),
+        ("data.train=null", "data.train.name is required"),
+        ("algorithm.type=sarsa", "algorithm.type must be grpo"),
+        ("algorithm.kl.estimator=k1", "no effect"),
+        ("algorithm.loss.ratio=sequence", "needs average sequence"),
+        ("algorithm.loss.correction.type=icepop algorithm.loss.correction.high=2", "needs low and high"),
+        ("environment.type=python", "environment.function is required"),
+        ("environment.function=a.py:b", "another environment.type"),
+        ("environment.type=python environment.function=a.py", "my_rewards.py:score"),
+        ("validation.samples_per_prompt=4", "greedy"),
+        ("resources.gpus_per_node=-1", "gpus_per_node"),
+    ],
+)
+def test_a_bad_setting_is_named(overrides, message):
+    with pytest.raises(InputError, match=message):
+        load_recipe(MINIMAL, overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is a mapping"),
+        ("model: {name: a}\ndata: [", "line 2"),
+        ("model: {name: a}\ntrain: {steps: 1}\ntrain: {epochs: 1}", "line 3.*train is given twice"),
+        ("model: {name: a}\ndata: {train: b}\ntrain: {steps: 1, epochs: 1}", "alternatives"),
+        ("model: !!python/object/apply:os.getpid []", "not valid YAML"),
+        ("model: {name: a}", "data is required"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, text, message):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(InputError, match=f"mine.yaml.*{message}"):
+        load_recipe(tmp_path / "mine.yaml")
+
+
+def test_paths_are_found_beside_the_recipe_and_overrides_in_the_current_folder(tmp_path, monkeypatch):
+    (tmp_path / "sub").mkdir()
+    for name in ("sub/rows.jsonl", "sub/r.py", "rows.jsonl"):
+        (tmp_path / name).touch()
+    environment = {"type": "python", "function": "r.py:score"}
+    (tmp_path / "sub/a.yaml").write_text(yaml.safe_dump(MINIMAL | {"environment": environment}))
+    monkeypatch.chdir(tmp_path)
+    recipe = load_recipe(Path("sub/a.yaml"), ["data.validation=rows.jsonl"])
+    assert recipe.data.train.name == str(tmp_path / "sub/rows.jsonl")
+    assert recipe.data.validation.name == str(tmp_path / "rows.jsonl")
+    assert recipe.environment.function == f"{tmp_path}/sub/r.py:score"
+
+
+def test_the_reference_page_is_current():
+    assert (Path(__file__).parents[2] / "docs/recipes.md").read_text() == reference.render()
+
+
+def test_compute_code_runs_with_only_torch_and_transformers():
+    absent = "import sys; sys.modules.update(dict.fromkeys('pydantic prefect ray mlflow math_verify pytest'.split()))"
+    run = (
+        "from tests import golden; from benchmarks import components_step as b; golden.main(golden.OWN_FILE); b.main()"
+    )
+    command = [sys.executable, "-c", f"{absent}; {run}", "--shape", "tiny", "--steps", "1", "--new-tokens", "4"]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    assert " passed, 0 failed" in output
+    assert "128 generated tokens" in output

@@ -1,0 +1,150 @@
+"""The contract of a trainer. A new one joins by adding its builder to `TRAINERS`."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from pawl.components.engines.builtin import BuiltinEngine
+from pawl.components.losses.base import sum_counts
+from pawl.components.losses.clipped import ClippedLoss
+from pawl.components.models.language_model import LanguageModel
+from pawl.components.packing.microbatches import pack_samples
+from pawl.components.recipe.schema import KlSettings, LossSettings, OptimizerSettings, TrainSettings
+from pawl.components.records import ADVANTAGES, SAMPLER_LOGPROBS, Annotation, Prompt, Sampling, samples_of
+from pawl.components.rollout import RolloutSpec, roll_out
+from pawl.components.trainers.base import LogprobQuery
+from pawl.components.trainers.torch_trainer import TorchTrainer
+from tests.reference import plain_logprobs, uneven_samples
+from tests.tiny import EOS, tiny_module
+
+TRAINERS = {"torch": lambda module, settings, dtype: TorchTrainer(LanguageModel(module), settings, dtype, True)}
+LOSS = ClippedLoss(LossSettings(), 0.0, KlSettings())
+ADAM = OptimizerSettings(betas=(0.8, 0.9), eps=1e-3, weight_decay=0.1)
+LR = 0.01
+
+
+@pytest.fixture(params=TRAINERS)
+def build(request, device):
+    def build(family="qwen2", dtype=torch.float32, **settings):
+        return TRAINERS[request.param](tiny_module(family).to(device), TrainSettings(optimizer=ADAM, **settings), dtype)
+
+    return build
+
+
+def batch(seed=0, scale=1.0):
+    random = np.random.default_rng(seed)
+    return [
+        replace(
+            sample, columns={ADVANTAGES: sample.spread(random.normal() * scale), SAMPLER_LOGPROBS: sample.spread(-3)}
+        )
+        for sample in uneven_samples(seed)
+    ]
+
+
+def update(trainer, samples, budget=1000, sampling=Sampling()):  # noqa: B008
+    return trainer.update(pack_samples(samples, budget), LOSS, sum_counts(LOSS, samples), sampling, LR)
+
+
+def weights(trainer):
+    return {name: x.cpu().clone() for bucket in trainer.weight_buckets(1 << 20) for name, x in bucket.items()}
+
+
+@pytest.mark.parametrize(("budget", "max_norm"), [(1, None), (50, 0.05), (1000, 100.0)])
+def test_updates_equal_plain_adamw_under_any_microbatching(build, budget, max_norm):
+    trainer, plain = build(max_grad_norm=max_norm), tiny_module("qwen2")
+    optimizer = torch.optim.AdamW(plain.parameters(), LR, ADAM.betas, ADAM.eps, ADAM.weight_decay)
+    for samples in (batch(0), batch(1, scale=0), batch(2)):  # The second has nothing to learn, but momentum goes on.
+        logprobs = torch.cat([plain_logprobs(plain, s.token_ids, s.loss_mask, Sampling()) for s in samples])
+        advantages = torch.tensor(np.concatenate([s.columns[ADVANTAGES][s.loss_mask] for s in samples]))
+        loss = -(advantages * (logprobs - logprobs.detach()).exp()).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), max_norm or torch.inf)
+        optimizer.step()
+        result = update(trainer, samples, budget)
+        assert (result.tally.loss, result.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+    torch.testing.assert_close(weights(trainer), dict(plain.named_parameters()), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_non_finite_gradient_leaves_no_trace(build, poison):
+    trainer, unharmed = build(), build()
+    assert not update(trainer, batch(1, scale=poison)).applied
+    assert update(trainer, batch()).applied
+    update(unharmed, batch())
+    torch.testing.assert_close(weights(trainer), weights(unharmed))
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "gpt2"])
+def test_a_loaded_trainer_goes_on_exactly_as_the_saved_one(build, family, device, tmp_path):
+    saved, loaded = build(family), build(family)
+    update(saved, batch(0))
+    saved.save(tmp_path)
+    loaded.load(tmp_path)
+    loaded.sleep()
+    loaded.wake()
+    for trainer in (saved, loaded):
+        update(trainer, batch(1))
+    torch.testing.assert_close(weights(loaded), weights(saved), atol=0 if device.type == "cpu" else 1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "gemma3_text", "gpt2", "mamba"])
+def test_the_export_is_the_policy_and_the_reference_is_the_start(build, family, tmp_path):
+    trainer, samples = build(family), batch()
+    update(trainer, samples)
+    trainer.export(tmp_path)
+    columns = {}
+    for role, module in (
+        ("policy", AutoModelForCausalLM.from_pretrained(tmp_path)),
+        ("reference", tiny_module(family)),
+    ):
+        columns[role] = trainer.logprobs(pack_samples(samples, 40), LogprobQuery(role, Sampling()))
+        for sample in samples:
+            expected = plain_logprobs(module, sample.token_ids, sample.loss_mask, Sampling()).detach()
+            np.testing.assert_allclose(columns[role][sample.id][sample.loss_mask], expected, atol=1e-4)
+    assert not np.allclose(columns["policy"]["0-0"], columns["reference"]["0-0"], atol=1e-3)
+
+
+def test_buckets_are_bounded_and_hold_tied_weights_once(build):
+    buckets = list(build().weight_buckets(5000))
+    assert all(len(bucket) == 1 or sum(x.nbytes for x in bucket.values()) <= 5000 for bucket in buckets)
+    assert [name for bucket in buckets for name in bucket] == [
+        name for name, _ in tiny_module("qwen2").named_parameters()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("sampling", "dtype", "bound"),
+    [
+        (Sampling(), torch.float32, 1.001),
+        (Sampling(0.01), torch.float32, 1.001),
+        (Sampling(2.0, top_k=1), torch.float32, 1.001),
+        (Sampling(0.6, 10, 0.7), torch.float32, 1.001),
+        (Sampling(1.3, top_p=0.9), torch.float32, 1.001),
+        (Sampling(), torch.bfloat16, 1.05),
+    ],
+)
+def test_sampler_and_trainer_agree_after_updates(build, sampling, dtype, bound, device, tmp_path):
+    tiny_module("qwen2").save_pretrained(tmp_path)
+    trainer, engine = build(dtype=dtype), BuiltinEngine(LanguageModel.load(tmp_path, dtype, device), str, 16)
+    update(trainer, batch())
+    for bucket in trainer.weight_buckets(5000):
+        engine.load_weights(bucket)
+    engine.commit_weights(1)
+    prompts = [Prompt(draw, 0, "", {}, (1, 9, 10 + draw)) for draw in range(4)]
+    samples = samples_of(roll_out(engine, prompts, RolloutSpec(0, 8, 20, 100, sampling, (EOS,)), str))
+    samples = [sample.annotated(Annotation({ADVANTAGES: sample.spread(1)})) for sample in samples]
+    metrics = update(trainer, samples, 100, sampling).tally.metrics()
+    assert 1 <= metrics["token_mult_prob_error"] < bound
+    assert metrics["filtered_share"] == 0
+
+
+def test_bfloat16_keeps_updates_too_small_for_it(build, tmp_path):
+    trainer, samples = build(dtype=torch.bfloat16), batch()
+    trainer.update([samples], LOSS, sum_counts(LOSS, samples), Sampling(), 1e-6)
+    trainer.export(tmp_path)
+    change = AutoModelForCausalLM.from_pretrained(tmp_path).model.norm.weight - 1
+    assert 0 < change.abs().max() < 1e-5

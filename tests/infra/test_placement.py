@@ -1,0 +1,44 @@
+import pytest
+
+from pawl.components.errors import InputError
+from pawl.infra.placement import Hardware, plan_placement
+
+GPU_NODE, LAPTOP = Hardware(cpus=96, gpus=4), Hardware(cpus=4, gpus=0)
+
+
+@pytest.fixture
+def plan(recipe_with):
+    return lambda nodes, text="": plan_placement(recipe_with("resources.gpus_per_node=auto", *text.split()), nodes)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "overrides", "trainers", "engines", "bundle"),
+    [
+        ([LAPTOP], "", [0], [0], {"CPU": 4}),
+        ([LAPTOP], "resources.colocate=false", [0], [1], {"CPU": 2}),
+        ([LAPTOP], "train.backend.workers=8", list(range(8)), [0], {"CPU": 0.5}),
+        ([LAPTOP, GPU_NODE], "", [0, 1, 2, 3], [0, 1, 2, 3], {"CPU": 8, "GPU": 1}),
+        ([GPU_NODE], "resources.gpus_per_node=0", [0], [0], {"CPU": 96}),
+        ([GPU_NODE], "resources.colocate=false", [0, 1], [2, 3], {"CPU": 8, "GPU": 1}),
+        ([GPU_NODE], "resources.colocate=false rollout.engine.replicas=1", [0, 1, 2], [3], {"CPU": 8, "GPU": 1}),
+        ([GPU_NODE] * 2, "resources.nodes=2 resources.gpus_per_node=1", [0, 1], [0, 1], {"CPU": 8, "GPU": 1}),
+    ],
+)
+def test_workers_take_gpus_if_there_are_some(plan, nodes, overrides, trainers, engines, bundle):
+    placement = plan(nodes, overrides)
+    assert (placement.trainers, placement.engines) == (trainers, engines)
+    assert placement.bundles == [bundle] * (max(trainers + engines) + 1)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("resources.nodes=2", "RAY_ADDRESS"),
+        ("resources.gpus_per_node=8", "only 4"),
+        ("train.backend.workers=5", "need 5 GPUs"),
+        ("resources.gpus_per_node=1 resources.colocate=false", "need 2 GPUs"),
+    ],
+)
+def test_a_layout_that_cannot_be_placed_is_refused(plan, overrides, message):
+    with pytest.raises(InputError, match=message):
+        plan([GPU_NODE], overrides)

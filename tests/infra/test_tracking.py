@@ -1,0 +1,90 @@
+import socket
+import threading
+
+import pytest
+from mlflow import MlflowClient
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from pawl.components.inputs import open_inputs
+from pawl.components.storage.run_directory import RunDirectory
+from pawl.components.summary import Histogram
+from pawl.infra.mlflow_server import tracking_uri
+from pawl.infra.tracking.base import TABLE_COLUMNS, StepReport
+from pawl.infra.tracking.tracker import Tracker, build_sinks
+
+EXAMPLE = dict.fromkeys(TABLE_COLUMNS) | {"prompt": "caf\u00e9", "completion": "\0 007", "reward": 1.0}
+REPORT = StepReport(1, {"train/loss": 0.25}, {"reward": Histogram.of([0, 1, 1])}, [EXAMPLE])
+
+
+@pytest.fixture
+def track(recipe_with, tmp_path, request):
+    def run(reports, *overrides):
+        recipe, warnings = recipe_with(f"logging.experiment={request.node.name}", *overrides), []
+        directory = RunDirectory(tmp_path)
+        directory.adopt(open_inputs(recipe))
+        with Tracker(build_sinks(recipe, directory), warnings.append, patience=300) as tracker:
+            for report in reports:
+                tracker.log(report)
+        return warnings
+
+    return run
+
+
+@pytest.fixture
+def mlflow_runs(request):
+    def search():
+        client = MlflowClient(tracking_uri())
+        return client.search_runs([client.get_experiment_by_name(request.node.name).experiment_id])
+
+    return search
+
+
+def test_mlflow_takes_any_name_and_keeps_names_apart(track, mlflow_runs):
+    names = ["a+b", "a*b", "a_b", "../up", "x//y", "x/", ".", "", "\u4e2d", "\u6587", "n" * 300, "n" * 301]
+    metrics = {f"train/rewards/{name}": 1e300 * index for index, name in enumerate(names)}
+    assert track([StepReport(1, metrics)], f"model.chat_template={{{{ 1 }}}}{{# {'a' * 7000} #}}") == []
+    assert sorted(mlflow_runs()[0].data.metrics.values()) == sorted(metrics.values())
+
+
+def test_a_continued_run_is_the_same_mlflow_run(track, mlflow_runs):
+    assert track([REPORT]) + track([StepReport(2, {"train/loss": 0.5})], "train.steps=9") == []
+    (run,) = mlflow_runs()
+    assert (run.data.params["train.steps"], run.data.tags["changed.train.steps"]) == ("4", "9")
+    assert (run.data.metrics, run.info.status) == ({"train/loss": 0.5}, "FINISHED")
+
+
+def test_a_refused_value_costs_a_warning_and_not_the_later_steps(track, mlflow_runs):
+    (warning,) = track([StepReport(1, {"train/loss": "not a number"}), StepReport(2, {"train/loss": 0.5})])
+    assert "MLflow" in warning
+    assert mlflow_runs()[0].data.metrics == {"train/loss": 0.5}
+
+
+def test_a_server_that_is_down_costs_one_warning(track, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        (warning,) = track([REPORT] * 5)
+    assert "MLflow" in warning
+
+
+def test_a_sink_that_hangs_does_not_hold_the_run():
+    release, warnings = threading.Event(), []
+    hanging = type("Hanging", (), {"name": "Stuck", "open": lambda self: release.wait()})()
+    with Tracker([hanging], warnings.append, patience=0.1) as tracker:
+        tracker.log(REPORT)
+    release.set()
+    assert "does not answer" in warnings[0]
+
+
+def test_tensorboard_and_wandb_get_metrics_histograms_and_rollouts(track, tmp_path):
+    assert track([REPORT], "logging.tensorboard=true", "logging.wandb=true") == []
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [(point.step, point.value) for point in events.Scalars("train/loss")] == [(1, 0.25)]
+    assert events.Histograms("reward")[0].histogram_value.num == 3
+    (log,) = tmp_path.glob("wandb/offline-run-*/run-*.wandb")
+    assert all(name in log.read_bytes() for name in (b"train/loss", b"histograms/reward", b"rollouts"))
+
+
+@pytest.mark.parametrize("values", [[0.0], [1e18] * 2, [1.0, 1.0 + 1e-15], [-3.0, 0.0, 8.0]])
+def test_any_rewards_make_a_histogram(values):
+    assert sum(Histogram.of(values).counts) == len(values)

@@ -1,0 +1,52 @@
+"""A run as a person sees it in the two UIs."""
+
+import os
+import shutil
+
+import pytest
+
+from pawl import pipelines
+from tests.runs import pawl, write_recipe
+
+pytestmark = pytest.mark.browser
+# Keeps the browser itself, and anything that a page asks for, on this machine.
+FLAGS = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import sync_playwright
+
+    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+    assert chromium, "install Chromium, or name it in CHROMIUM"
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium, args=FLAGS).new_page()
+        page.set_viewport_size({"width": 1600, "height": 1400})
+        page.set_default_timeout(120_000)
+        yield page
+
+
+def test_a_run_shows_in_both_uis(toy, tmp_path, page):
+    from mlflow import MlflowClient
+    from playwright.sync_api import expect
+    from prefect.client.orchestration import SyncPrefectClient
+
+    result = pawl("train", write_recipe(tmp_path, toy), "train.steps=2", "--run-dir", tmp_path / "seen")
+    assert result.returncode == 0, result.stderr
+    expect.set_options(timeout=120_000)
+    with pipelines.ui() as addresses:
+        with SyncPrefectClient(f"{addresses.prefect}/api") as client:
+            step = next(run for run in client.read_flow_runs() if run.name == "step-1")
+        page.goto(f"{addresses.prefect}/runs/flow-run/{step.id}")
+        page.get_by_role("tab", name="Task Runs").click()
+        for task in ("generate", "score", "logprob", "advantage", "pack", "train", "checkpoint"):
+            expect(page.get_by_role("link", name=task, exact=True).first).to_be_visible()
+
+        client = MlflowClient(addresses.mlflow)
+        experiment = client.get_experiment_by_name("pawl").experiment_id
+        (run,) = client.search_runs([experiment], "run_name = 'seen'")
+        address = f"{addresses.mlflow}/#/experiments/{experiment}/runs/{run.info.run_id}"
+        page.goto(address)
+        expect(page.get_by_text("train/reward", exact=True).first).to_be_attached()
+        page.goto(f"{address}/artifacts/rollouts/from-step-000001.json")
+        expect(page.get_by_role("columnheader", name="completion")).to_be_visible()

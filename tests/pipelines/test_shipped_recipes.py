@@ -1,0 +1,23 @@
+import pytest
+
+from pawl import pipelines
+from pawl.cli.main import build_parser
+from pawl.pipelines.recipe_source import shipped_recipes
+from tests.runs import pawl, untimed_metrics
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_it_loads_and_the_help_names_it(name, capsys):
+    assert pipelines.check(name, recipe_only=True)["recipe"]["algorithm"]["type"] == "grpo"
+    with pytest.raises(SystemExit):
+        build_parser().parse_args(["train", "--help"])
+    assert name in capsys.readouterr().out
+
+
+@pytest.mark.pretrained
+def test_the_quickstart_raises_held_out_accuracy(tmp_path):
+    result = pawl("train", "quickstart", "--run-dir", tmp_path)
+    assert result.returncode == 0, result.stderr
+    first, *steps = untimed_metrics(tmp_path)
+    assert steps[-1]["validation/accuracy"] - first["validation/accuracy"] >= 0.4
+    assert all(step["train/token_mult_prob_error"] < 1.001 for step in steps)

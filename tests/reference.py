@@ -1,0 +1,46 @@
+"""Independent references: plain transformers, one sequence at a time, with the maths written out in float64."""
+
+import numpy as np
+import torch
+
+from pawl.components.records import Sample
+from tests.tiny import VOCAB_SIZE
+
+
+def plain_distribution(logits, sampling):
+    logits = logits.double() / (sampling.temperature or 1)
+    rows = []
+    for row in logits:
+        kept = row.argsort(descending=True)[: sampling.top_k]
+        if sampling.top_p < 1:
+            probabilities = row[kept].softmax(0)
+            kept = kept[probabilities.cumsum(0) - probabilities < sampling.top_p]
+        rows.append(torch.full_like(row, -torch.inf).index_put((kept,), row[kept].log_softmax(0)))
+    return torch.stack(rows)
+
+
+def plain_logprobs(module, token_ids, loss_mask, sampling):
+    ids = torch.as_tensor(np.asarray(token_ids), dtype=torch.int64, device=module.device)
+    trained = np.flatnonzero(loss_mask)
+    logits = module(input_ids=ids[None], use_cache=False).logits[0, trained - 1]
+    return plain_distribution(logits, sampling).gather(1, ids[trained, None])[:, 0]
+
+
+def uneven_samples(seed=0, groups=3, size=4):
+    """Groups with a common opening, very unequal lengths, a repeated sample, a shared branch and masked gaps."""
+    random = np.random.default_rng(seed)
+
+    def tokens(count):
+        return random.integers(3, VOCAB_SIZE, count)
+
+    opening, samples = tokens(4), []
+    for group in range(groups):
+        prompt = np.concatenate([opening, tokens(random.integers(1, 12))])
+        completions = [tokens(length) for length in random.choice([1, 2, 9, 40], size)]
+        completions[1] = completions[0] if group == 0 else np.concatenate([completions[0], tokens(6)])
+        for index, completion in enumerate(completions):
+            mask = np.concatenate([np.zeros(len(prompt), bool), np.ones(len(completion), bool)])
+            if len(completion) > 8:
+                mask[-6:-3] = False
+            samples.append(Sample(f"{group}-{index}", group, np.concatenate([prompt, completion]), mask))
+    return samples

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import as_completed
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import ray
@@ -95,11 +96,11 @@ class Pool(Generic[Worker]):
     def wait(self, references: list[Any], function: Callable[..., Any]) -> list[Any]:
         """Raises the first failure at once, since the other ranks may be waiting for the failed one."""
         try:
-            pending = references
-            while pending:
-                finished, pending = ray.wait(pending)
-                ray.get(finished)
-            return ray.get(references)
+            # Waiting inside Ray's own C++ would mangle the exception that a SIGTERM handler raises.
+            futures = [reference.future() for reference in references]
+            for future in as_completed(futures):
+                future.result()
+            return [future.result() for future in futures]
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, PawlError):
                 raise error.cause from None

@@ -78,7 +78,7 @@ def open_pools(inputs: Inputs, run_directory: Path, note: Callable[[str], None])
         stack.callback(remove_placement_group, group)
         if not group.wait(_QUIET_WAIT_SECONDS):
             note(f"Waiting for Ray to free {len(placement.bundles)} x {placement.bundles[0]}.")
-            ray.get(group.ready())
+            group.ready().future().result()
         pools = Pools(placement, group, inputs.recipe.rollout.engine.python)
         for pool in pools.all:
             stack.callback(pool.stop)

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(.*)")
 _TAGS = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
-_PHRASE = re.compile(r"(?i:\banswer\b[* \t]*(?:is\b|:|=))|(?<![\w\\])A:")
+_PHRASE = re.compile(r"(?i:\banswer\b[* \t]*(?:is\b|:|=))|(?:^|(?<=[.!?] ))[* \t]*A:", re.MULTILINE)
+_VERDICTS = {"correct", "incorrect", "right", "wrong", "valid", "clear", "unclear", "unknown", "helpful"}
 _DELIMITED = re.compile(r"\$\$(.+?)\$\$|(?<!\\)\$([^$\s](?:[^$]*?[^$\s\\])?)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.S)
 _FUNCTIONS = "sqrt|pi|sin|cos|tan|log|ln|exp"
 _WORD = re.compile(rf"(?<![\\A-Za-z{{])(?!(?:{_FUNCTIONS})\b)[A-Za-z]{{2,}}|(?<=\d) a(?= [a-z])")
@@ -61,20 +62,20 @@ def _after_phrases(text: str) -> Iterator[str | None]:
 
 
 def _value(sentence: str) -> str | None:
-    """The value that a sentence states: None if it states none, and empty if it hedges between two."""
+    """The value that a sentence states: None if it states none, and empty if it denies one or hedges."""
     formula, digit = _DELIMITED.search(sentence), re.search(r"\d", sentence)
     if formula and (not digit or formula.start() <= digit.start()):
         return _inside(formula)
     if not _has_words(sentence):
         return _clean(sentence) or None
     if not digit:
-        return _clean(sentence) if len(sentence.split()) == 1 else None
+        return _clean(sentence) if len(sentence.split()) == 1 and _clean(sentence) not in _VERDICTS else None
     start = sentence.rfind("=") + 1 if re.search(r"=\s*[-$]*\d", sentence) and "because" not in sentence else 0
     digit = re.compile(r"\d").search(sentence, start) or digit
     start = max([start, *(word.end() for word in _WORD.finditer(sentence, start, digit.start()))])
     word = _WORD.search(sentence, digit.start())
     end = word.start() if word else len(sentence)
-    return "" if _HEDGE.match(sentence, end) else _clean(sentence[start:end])
+    return "" if _HEDGE.match(sentence, end) or sentence[:start].endswith("not") else _clean(sentence[start:end])
 
 
 def _has_words(text: str) -> bool:

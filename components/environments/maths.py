@@ -1,6 +1,7 @@
 """Reward 1 for a final answer that equals the row's, as math-verify judges equality."""
 
 import logging
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -14,6 +15,11 @@ from pawl.components.records import Grade
 
 # Its own time-outs are off, and it warns of that: they would pass a hang off as a wrong answer.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
+
+_THOUSANDS_GAP = re.compile(r"(?<=\d) (?=\d{3}(?!\d))")
+_MIXED_NUMBER = re.compile(r"(?<![\w^.])(\d+) (\d+/\d+)")
+_NUMBERS_IN_A_ROW = re.compile(r"(?<![\w^.])[\d.]+\s+\d")
+_WORKED_SUM = re.compile(r"[^A-Za-z<>]+=[^A-Za-z=]+")
 
 
 class MathEnvironment:
@@ -43,4 +49,9 @@ def _equal(expected: str, given: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _parse(answer: str) -> list[Any]:
+    answer = _MIXED_NUMBER.sub(r"(\1+\2)", _THOUSANDS_GAP.sub("", answer))
+    if _NUMBERS_IN_A_ROW.search(answer):  # math-verify would add them up, so that "9 9" passed for 18.
+        return []
+    if _WORKED_SUM.fullmatch(answer):
+        answer = answer.rpartition("=")[2]
     return parse(f"\\boxed{{{answer}}}", [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)

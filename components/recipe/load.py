@@ -130,7 +130,7 @@ def _tidy(raw: dict[str, Any], section: Any, prefix: str) -> list[str]:
 
 
 def _tidy_section(raw: dict[str, Any], variants: list[Any], dotted: str) -> list[str]:
-    if not hasattr(variants[0], "type"):
+    if len(variants) == 1:
         return _tidy(raw, variants[0], f"{dotted}.")
     tag = raw.setdefault("type", variants[0].type)
     for variant in variants:

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+import warnings
 from dataclasses import asdict
 
 from mlflow import MlflowClient
@@ -15,6 +16,9 @@ from pawl.components.storage.run_directory import RunDirectory
 from pawl.infra.mlflow_server import mlflow_folder, tracking_uri
 from pawl.infra.tracking.base import Outcome, StepReport
 from pawl.infra.tracking.histogram_picture import draw_histogram
+
+# What MLflow's own dependencies warn it of is nothing that a user can act on.
+warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"mlflow\.")
 
 _STEPS_PER_TABLE = 200  # MLflow rewrites a table to append to it, so none may grow without end.
 _LONGEST_NAME = 230

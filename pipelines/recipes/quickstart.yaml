@@ -5,6 +5,7 @@ model:
 data:
   train: word-problems
   validation: word-problems
+  system_prompt: Answer in one short sentence.
 environment:
   type: math
 algorithm:
@@ -14,11 +15,11 @@ rollout:
   samples_per_prompt: 8
   max_new_tokens: 16
 train:
-  steps: 16
+  steps: 20
   microbatch_tokens: 1024
   optimizer: {lr: 1.0e-5}
 validation:
-  every: 8
+  every: 10
 checkpoint:
-  every: 8
+  every: 10
   keep: 1

@@ -1,6 +1,5 @@
 """The contract of an environment, as seen through its process."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -89,8 +88,7 @@ def test_a_batch_of_the_wrong_length_is_not_misaligned(grader):
 def test_a_process_that_died_while_idle_costs_nothing(grader):
     with grader("plain") as running:
         running._process.kill()
-        while psutil.Process(running._process.pid).status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.01)
+        running._process.wait()
         assert running.grade(attempts("7"))[0].reward == 1
 
 

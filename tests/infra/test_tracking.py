@@ -1,5 +1,6 @@
 import socket
 import threading
+from types import SimpleNamespace
 
 import pytest
 from mlflow import MlflowClient
@@ -69,7 +70,7 @@ def test_a_server_that_is_down_costs_one_warning(track, monkeypatch):
 
 def test_a_sink_that_hangs_does_not_hold_the_run():
     release, warnings = threading.Event(), []
-    hanging = type("Hanging", (), {"name": "Stuck", "open": lambda self: release.wait()})()
+    hanging = SimpleNamespace(name="Stuck", open=release.wait, log=lambda _: None, close=lambda _: None)
     with Tracker([hanging], warnings.append, patience=0.1) as tracker:
         tracker.log(REPORT)
     release.set()

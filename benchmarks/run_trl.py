@@ -42,7 +42,7 @@ def run(workload: Workload, microbatch_samples: int, options: dict[str, Any], sc
         "bf16": workload.precision == "bfloat16",
         "model_init_kwargs": {"dtype": torch.float32},
         "use_cpu": not torch.cuda.is_available(),
-        "gradient_checkpointing": False,  # On by default, at the price of a second forward pass.
+        "activation_checkpointing": False,  # On by default, at the price of a second forward pass.
         "optim": "adamw_torch_fused",
         "shuffle_dataset": False,
         "save_strategy": "no",

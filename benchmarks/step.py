@@ -19,7 +19,7 @@ import psutil
 from benchmarks.workload import TimedStep, Workload
 from pawl.infra.environment import prepare_environment
 
-_MEMORY_INTERVAL_SECONDS = 1.0
+_MEMORY_INTERVAL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -52,18 +52,25 @@ def _quietly(run: Callable[[Path], list[TimedStep]], scratch: Path) -> list[Time
         return run(scratch)
 
 
+def _total(size: Callable[[psutil.Process], int]) -> int:
+    total = 0
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            total += size(process)
+    return total
+
+
 def measure(name: str, run: Callable[[Path], list[TimedStep]]) -> Result:
     """Memory is the proportional set size of all the system's processes, which counts a shared page once."""
-    peak = 0
+    peak = highest_resident = 0
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, spawn) as executor:
         future = executor.submit(_quietly, run, Path(scratch))
         while not wait([future], _MEMORY_INTERVAL_SECONDS).done:
-            total = 0
-            for process in psutil.Process().children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    total += process.memory_full_info().pss
-            peak = max(peak, total)
+            # Reading it walks the page tables, which slows the system. Resident size is free, and says when to look.
+            resident = _total(lambda process: process.memory_info().rss)
+            if resident > 1.005 * highest_resident:
+                highest_resident, peak = resident, max(peak, _total(lambda process: process.memory_full_info().pss))
         return Result(name, future.result(), peak / 1e9)
 
 

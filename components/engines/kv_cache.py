@@ -43,13 +43,16 @@ class DecodeAttention:
             torch.as_tensor(x, device=layers[0].own_keys.device)
             for x in (np.arange(len(slots)), slots, lanes, prompt_lengths, ages)
         )
+        # Until a sequence finishes, the rows usually fill the lanes in order and need not be moved there.
+        cells = slots * self._num_lanes + lanes
+        self._in_order = np.array_equal(cells, np.arange(self._num_slots * self._num_lanes))
         self._biases: dict[int | None, Tensor] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
         cache, rows = next(self._layers), len(self._rows)
         cache.own_keys[self._rows, :, self._ages] = key.transpose(0, 1)
         cache.own_values[self._rows, :, self._ages] = value.transpose(0, 1)
-        query = query.transpose(0, 1).unflatten(1, (len(key), -1))  # [row, key head, query head, dim]
+        query = query.transpose(0, 1).unflatten(1, (len(key), -1)).contiguous()  # [row, key head, query head, dim]
 
         prompt_part = (slice(self._num_slots), slice(None), slice(self._prompt_width))
         own_part = (slice(rows), slice(None), slice(self._own_width))
@@ -63,10 +66,13 @@ class DecodeAttention:
     def _against_prompts(self, per_row: Tensor, per_slot: Tensor) -> Tensor:
         """[row, key head, query head, n] times each row's [key head, n, m], without copying the latter."""
         _, key_heads, query_heads, width = per_row.shape
-        grid = per_row.new_zeros(self._num_slots, key_heads, self._num_lanes, query_heads, width)
-        grid[self._slots, :, self._lanes] = per_row
+        if self._in_order:
+            grid = per_row.unflatten(0, (self._num_slots, self._num_lanes)).transpose(1, 2)
+        else:
+            grid = per_row.new_zeros(self._num_slots, key_heads, self._num_lanes, query_heads, width)
+            grid[self._slots, :, self._lanes] = per_row
         product = (grid.flatten(2, 3) @ per_slot).unflatten(2, (self._num_lanes, query_heads))
-        return product[self._slots, :, self._lanes]
+        return product.transpose(1, 2).flatten(0, 1) if self._in_order else product[self._slots, :, self._lanes]
 
     def _bias(self, window: int | None) -> Tensor:
         if window not in self._biases:

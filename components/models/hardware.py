@@ -28,6 +28,12 @@ def release_cached_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
+def return_freed_memory() -> None:
+    """For after loading, which frees much that no step will use again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
     """Have glibc reuse the memory of freed tensors. It would return each large one, and fault it in again."""
     if platform.libc_ver()[0] == "glibc":

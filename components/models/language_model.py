@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from pawl.components.errors import brief
 from pawl.components.models.attention import IMPLEMENTATION, Attention
+from pawl.components.models.hardware import return_freed_memory
 from pawl.components.models.tree_attention import TreeAttention
 from pawl.components.packing.tree import build_tree
 
@@ -37,7 +38,9 @@ class LanguageModel:
         for parameter in module.parameters():
             # A copy, since weights mapped from a file are unaligned and matrix kernels round by alignment.
             parameter.data = parameter.data.to(device, copy=True)
-        return cls(module.to(device))  # type: ignore[arg-type]
+        model = cls(module.to(device))  # type: ignore[arg-type]
+        return_freed_memory()
+        return model
 
     @property
     def device(self) -> torch.device:

@@ -29,10 +29,10 @@ class Algorithm:
 
 
 def build_algorithm(recipe: Recipe) -> Algorithm:
-    settings, rollout, train = recipe.algorithm, recipe.rollout, recipe.train
+    settings, rollout = recipe.algorithm, recipe.rollout
     queries = {}
     # With one update per rollout the old policy is the one being trained, and its pass would repeat that work.
-    if train.passes > 1 or train.batch_size not in (None, rollout.prompts_per_step * rollout.samples_per_prompt):
+    if recipe.updates_per_step > 1:
         queries[OLD_LOGPROBS] = LogprobQuery("policy", rollout.sampling)
     if settings.kl_coef:
         queries[REFERENCE_LOGPROBS] = LogprobQuery("reference", Sampling(rollout.temperature))

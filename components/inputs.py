@@ -10,6 +10,7 @@ from pawl.components.environments.grader import Grader
 from pawl.components.errors import InputError
 from pawl.components.handles import Progress
 from pawl.components.models.files import ModelInfo, inspect_model
+from pawl.components.recipe.rules import idle_settings
 from pawl.components.recipe.schema import Recipe
 from pawl.components.rollout import RolloutSpec
 from pawl.components.seeds import derive_seed
@@ -52,8 +53,8 @@ class Inputs:
         )
 
     def notes(self) -> list[str]:
-        """What the user should know about rows that do not fit as they are."""
-        notes, limit = [], f"model.max_length ({self.model.max_length})"
+        """What the user should know about idle settings and rows that do not fit as they are."""
+        notes, limit = list(idle_settings(self.recipe)), f"model.max_length ({self.model.max_length})"
         for prompts in filter(None, (self.train, self.validation)):
             if prompts.overlong:
                 first = prompts.table.where(prompts.overlong[0])
@@ -80,6 +81,10 @@ def open_inputs(recipe: Recipe) -> Inputs:
 
     renderer = Renderer(tokenizer, data, recipe.model.chat_template_kwargs)
     train = scan_prompts(train_table, recipe, renderer, model.max_length, new_tokens)
+    # Added tokens beyond the model's vocabulary are common, and harmless unless the template uses them.
+    highest = max(tokenizer.vocab_size - 1, *train.draw([0])[0].token_ids)
+    if highest >= model.vocab_size:
+        raise InputError(f"model.tokenizer: it gives id {highest}, but the model has only {model.vocab_size} tokens")
     validation = None
     if validation_table is not None:
         new_tokens, max_rows = recipe.validation.max_new_tokens or new_tokens, recipe.validation.max_rows

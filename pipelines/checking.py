@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from typing import Any
 
 from pawl.components.errors import InputError
@@ -10,6 +11,7 @@ from pawl.components.inputs import Inputs, open_inputs
 from pawl.components.recipe.keys import as_mapping
 from pawl.components.recipe.schema import Recipe
 from pawl.infra.environment import prepare_environment
+from pawl.infra.placement import Hardware, plan_placement
 from pawl.infra.tracking.tracker import require_sink_packages
 from pawl.pipelines.recipe_source import RecipeSource, resolve_recipe
 
@@ -36,7 +38,13 @@ def check(recipe: RecipeSource, *overrides: str, recipe_only: bool = False) -> d
 
 def checked_inputs(recipe: Recipe) -> Inputs:
     require_sink_packages(recipe.logging)
-    python = recipe.rollout.engine.python
-    if python and not os.environ.get("RAY_ADDRESS") and not shutil.which(python):
-        raise InputError(f"rollout.engine.python: {python} is not a program")
-    return open_inputs(recipe)
+    inputs = open_inputs(recipe)
+    ray = sys.modules.get("ray")
+    if not os.environ.get("RAY_ADDRESS") and not (ray and ray.is_initialized()):  # The workers will run here.
+        import torch
+
+        plan_placement(recipe, [Hardware(os.cpu_count() or 1, torch.cuda.device_count())])
+        python = recipe.rollout.engine.python
+        if python and not shutil.which(python):
+            raise InputError(f"rollout.engine.python: {python} is not a program")
+    return inputs

@@ -1,5 +1,6 @@
 """Write the trainer's state into the run directory: a snapshot to continue from, or the finished model."""
 
+from pawl.components.errors import PawlError
 from pawl.components.handles import Progress, RunHandle, TrainedStep
 from pawl.components.storage.files import replacing_folder
 from pawl.infra.session import Session
@@ -21,6 +22,8 @@ def checkpoint(run: RunHandle, trained: TrainedStep) -> Progress:
 @stage
 def export(run: RunHandle, progress: Progress) -> str:
     session = Session.of(run)
+    if not any(line.get("train/updates") for line in session.directory.metrics.read()):
+        raise PawlError("No update was applied, because every gradient was non-finite. There is no model to export.")
     session.directory.prune(session.recipe.checkpoint.keep)
     with replacing_folder(session.directory.model_folder) as folder:
         session.pools.trainers().call(TrainerWorker.export, folder)

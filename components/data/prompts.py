@@ -57,6 +57,8 @@ def scan_prompts(
     for index, row in enumerate(table):
         try:
             text = renderer.text(columns.messages(row))
+            if not text.strip():
+                raise ValueError("the chat template renders it as nothing; a template reads `messages`")
             if isinstance(recipe.environment, MathSettings):
                 columns.answer(row)
             length = len(text.encode()) + _ADDED_TOKENS  # An upper bound, as a token is at least a byte.

@@ -1,5 +1,6 @@
 """Decoding with the model's own cache, for architectures whose prefixes cannot be shared."""
 
+import inspect
 from collections import Counter
 from collections.abc import Sequence
 
@@ -18,6 +19,8 @@ class _Cohort:
         self._model = model
         self._history = model.indices([prompt] * size)
         self._cache: dict[str, object] = {}
+        can_skip_logits = "logits_to_keep" in inspect.signature(model.module.forward).parameters
+        self._options = {"logits_to_keep": 1} if can_skip_logits else {}
         self.logits = self._forward()
 
     def advance(self, tokens_by_lane: dict[int, int]) -> None:
@@ -29,7 +32,7 @@ class _Cohort:
 
     def _forward(self) -> Tensor:
         unread = self._history[:, -1:] if self._cache else self._history
-        output = self._model.module(input_ids=unread, use_cache=True, **self._cache)
+        output = self._model.module(input_ids=unread, use_cache=True, **self._cache, **self._options)
         self._cache = dict([(name, output[name]) for name in _CACHE_NAMES if name in output][:1])
         return output.logits[:, -1].clone()
 

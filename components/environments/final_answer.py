@@ -10,10 +10,23 @@ _PHRASE = re.compile(r"(?i:\banswer\b[* \t]*(?:is\b|:|=))|(?:^|(?<=[.!?] ))[* \t
 _VERDICTS = {"correct", "incorrect", "right", "wrong", "valid", "clear", "unclear", "unknown", "helpful"}
 _DELIMITED = re.compile(r"\$\$(.+?)\$\$|(?<!\\)\$([^$\s](?:[^$]*?[^$\s\\])?)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.S)
 _FUNCTIONS = "sqrt|pi|sin|cos|tan|log|ln|exp"
-_WORD = re.compile(rf"(?<![\\A-Za-z{{])(?!(?:{_FUNCTIONS})\b)[A-Za-z]{{2,}}|(?<=\d) a(?= [a-z])")
+_WORD = re.compile(rf"(?<![\\\w{{])(?!(?:{_FUNCTIONS})\b)[A-Za-z]{{2,}}|(?<=\d) a(?= [a-z])")
+_QUALIFIER = re.compile(r"^(?:(?:about|approximately|exactly|therefore|thus|then|indeed),? )+")
+_ASIDE = re.compile(r"(?<=\d) \(")
 _HEDGE = re.compile(r"\s*or\s+(?:maybe\s+|perhaps\s+)?[-$]*\d")
 _TEXT_COMMAND = re.compile(r"\\(?:text|mathrm|textbf)\s*\{[^{}]*\}")
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<!\w)(?=\.\d))(?:\.\d+)?(?:/\d+)?")
+_COUNT = re.compile(rf"{_NUMBER.pattern} [A-Za-z]+\.?")
+_CURRENCY = re.compile(r"\\?\$|[€£]")
+
+
+def expected_answer(text: str) -> str | None:
+    """As `final_answer`, but a dataset's bare answer, such as `1 and 3` or `4 cm^2`, is taken whole."""
+    text = text.strip()
+    is_prose = "\n" in text or len(_WORD.findall(_TEXT_COMMAND.sub("", text))) > 1 or _COUNT.fullmatch(text)
+    if is_prose or any(marker.search(text) for marker in (_BOX, _HASHES, _TAGS, _PHRASE, _DELIMITED)):
+        return final_answer(text)
+    return _CURRENCY.sub("", text).removesuffix(".")
 
 
 def final_answer(text: str) -> str | None:
@@ -25,11 +38,14 @@ def final_answer(text: str) -> str | None:
             return found[-1] or None
     if "\n" not in text and not _has_words(text):
         return _value(text) or None
-    formulas = list(_DELIMITED.finditer(text))
-    numbers = list(_NUMBER.finditer(text))
+    return _last_value(text) or _clean(text) or None
+
+
+def _last_value(text: str) -> str | None:
+    formulas, numbers = list(_DELIMITED.finditer(text)), list(_NUMBER.finditer(text))
     if formulas and (not numbers or numbers[-1].start() < formulas[-1].end()):
         return _inside(formulas[-1])
-    return _clean(numbers[-1].group()) if numbers else _clean(text) or None
+    return _clean(numbers[-1].group()) if numbers else None
 
 
 def _boxed(text: str) -> Iterator[str]:
@@ -52,30 +68,27 @@ def _after_hashes(text: str) -> Iterator[str | None]:
 
 def _after_phrases(text: str) -> Iterator[str | None]:
     for match in _PHRASE.finditer(text):
-        rest = text[match.end() :].lstrip(":* \t\n")
+        rest = _QUALIFIER.sub("", text[match.end() :].lstrip(":* \t\n"))
         formula = _DELIMITED.match(rest)
         sentence = formula.group() if formula else re.split(r"\n|(?<=[.!?])\s", rest, maxsplit=1)[0]
-        remainder = rest[len(sentence) :].strip()
-        # A long sentence after "A:" with more numbers to come is the start of the working, not the result.
-        if not (len(_WORD.findall(sentence)) > 3 and _NUMBER.search(remainder) and "is" not in match.group()):
+        # Words after the marker, with more numbers to come, begin the working and do not state the result.
+        if not (_WORD.match(sentence) and _NUMBER.search(rest, len(sentence))):
             yield _value(sentence)
 
 
 def _value(sentence: str) -> str | None:
     """The value that a sentence states: None if it states none, and empty if it denies one or hedges."""
-    formula, digit = _DELIMITED.search(sentence), re.search(r"\d", sentence)
-    if formula and (not digit or formula.start() <= digit.start()):
+    sentence = sentence.strip()
+    if formula := _DELIMITED.match(sentence):
         return _inside(formula)
-    if not _has_words(sentence):
-        return _clean(sentence) or None
-    if not digit:
-        return _clean(sentence) if len(sentence.split()) == 1 and _clean(sentence) not in _VERDICTS else None
-    start = sentence.rfind("=") + 1 if re.search(r"=\s*[-$]*\d", sentence) and "because" not in sentence else 0
-    digit = re.compile(r"\d").search(sentence, start) or digit
-    start = max([start, *(word.end() for word in _WORD.finditer(sentence, start, digit.start()))])
-    word = _WORD.search(sentence, digit.start())
-    end = word.start() if word else len(sentence)
-    return "" if _HEDGE.match(sentence, end) or sentence[:start].endswith("not") else _clean(sentence[start:end])
+    plain = _TEXT_COMMAND.sub(lambda command: " " * len(command.group()), sentence)
+    end = min([len(sentence), *(found.start() for found in (_WORD.search(plain), _ASIDE.search(plain)) if found)])
+    if end == len(sentence) or re.search(r"\d", sentence[:end]):
+        return "" if _HEDGE.match(sentence, end) else _clean(sentence[:end]) or None
+    if sentence.startswith("not "):
+        return ""
+    word = _clean(sentence)
+    return _last_value(sentence) or (word if word.isalpha() and word not in _VERDICTS else None)
 
 
 def _has_words(text: str) -> bool:
@@ -87,5 +100,4 @@ def _inside(formula: re.Match[str]) -> str:
 
 
 def _clean(text: str) -> str:
-    text = re.sub(r"\\?\$|[€£]", "", text).strip()
-    return text.lstrip("*`:,\"' ").rstrip("*`.,;:!(\"' ")
+    return _CURRENCY.sub("", text).strip().lstrip("*`:,\"' ").rstrip("*`.,;:!(-\"' ")

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 
 from pawl.components.environments.base import Attempt
 from pawl.components.environments.user_function import timed_out
-from pawl.components.errors import InputError
+from pawl.components.errors import InputError, PawlError
 from pawl.components.recipe.schema import Recipe
 from pawl.components.records import Grade
 
@@ -25,7 +25,7 @@ class Grader:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._start()
+        self.code_digest = self._start()
 
     def __enter__(self) -> "Grader":
         return self
@@ -49,7 +49,9 @@ class Grader:
     def _call(self, attempts: Sequence[Attempt]) -> list[Grade]:
         if self._connection.closed or self._connection.poll():  # Between calls, anything to read means it has died.
             self.close()
-            self._start()
+            if self._start() != self.code_digest:
+                self.close()
+                raise PawlError("The reward file was edited while in use. Run the same command to go on with it.")
         timeout = self._recipe.environment.timeout
         try:
             self._connection.send(attempts)
@@ -61,7 +63,8 @@ class Grader:
             self.close()
             return [Grade(error=f"the grader process died with status {self._process.returncode}")] * len(attempts)
 
-    def _start(self) -> None:
+    def _start(self) -> str | None:
+        """Returns a hash of the user's code, if the environment runs any."""
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -82,4 +85,4 @@ class Grader:
             environment = self._recipe.environment
             raise InputError(f"environment {getattr(environment, 'function', environment.type)}: {reply}")
         self._batched: bool = reply["batched"]
-        self.code_digest: str | None = reply["code_digest"]
+        return reply["code_digest"]

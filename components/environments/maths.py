@@ -10,7 +10,7 @@ from math_verify import LatexExtractionConfig, parse, verify
 
 from pawl.components.data.columns import Columns
 from pawl.components.environments.base import Attempt
-from pawl.components.environments.final_answer import final_answer
+from pawl.components.environments.final_answer import expected_answer, final_answer
 from pawl.components.records import Grade
 
 # Its own time-outs are off, and it warns of that: they would pass a hang off as a wrong answer.
@@ -33,7 +33,7 @@ class MathEnvironment:
         return [self._grade(attempt) for attempt in attempts]
 
     def _grade(self, attempt: Attempt) -> Grade:
-        expected, given = final_answer(self._columns.answer(attempt.row)), final_answer(attempt.completion)
+        expected, given = expected_answer(self._columns.answer(attempt.row)), final_answer(attempt.completion)
         if expected is None:
             return Grade(error="the row's answer holds no final answer")
         return Grade(float(given is not None and _equal(expected, given)))

@@ -47,7 +47,7 @@ class Mean(NamedTuple):
     """An average kept as its two parts, so that it adds up over microbatches and ranks."""
 
     total: Tensor
-    count: Tensor
+    weight: Tensor
 
 
 @dataclass(frozen=True)

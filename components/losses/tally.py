@@ -16,7 +16,7 @@ class Tally:
     def of(cls, output: LossOutput) -> "Tally":
         return cls(
             output.loss.item(),
-            {name: (mean.total.item(), mean.count.item()) for name, mean in output.means.items()},
+            {name: (mean.total.item(), mean.weight.item()) for name, mean in output.means.items()},
             {name: value.item() for name, value in output.minima.items()},
             {name: value.item() for name, value in output.maxima.items()},
         )

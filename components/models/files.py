@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from pawl.components.recipe.schema import ModelSettings
 from pawl.components.storage.files import digest_of
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_GENERATION_FILE = "generation_config.json"
 _UNSTATED_CONTEXT = 4096
 
 
@@ -76,7 +78,7 @@ def find_files(name: str, revision: str | None, key: str, with_weights: bool) ->
 
 def weight_files(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
-    names = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    names = set(_read_mapping(index).get("weight_map", {}).values()) or {"model.safetensors"}
     return [folder / name for name in sorted(names)]
 
 
@@ -119,16 +121,11 @@ def inspect_model(settings: ModelSettings) -> tuple[ModelInfo, Any]:
             raise InputError(f"model.name: cannot read the weights in {file} ({brief(error)})") from None
     tokenizer_files = find_files(settings.tokenizer, None, "model.tokenizer", False) if settings.tokenizer else files
     tokenizer = load_tokenizer(tokenizer_files, settings)
-    if tokenizer.vocab_size > config.vocab_size:
-        raise InputError(
-            f"model.tokenizer: it has {tokenizer.vocab_size} tokens, but the model has only {config.vocab_size}"
-        )
     context = getattr(config, "max_position_embeddings", None)
     if context and (settings.max_length or 0) > context:
         raise InputError(f"model.max_length ({settings.max_length}) is beyond the model's context of {context} tokens")
 
-    generation_file = files.folder / "generation_config.json"
-    generation = json.loads(generation_file.read_text()) if generation_file.exists() else {}
+    generation = _read_mapping(files.folder / _GENERATION_FILE)
     stops: set[int] = set()
     for ids in (tokenizer.eos_token_id, generation.get("eos_token_id", getattr(config, "eos_token_id", None))):
         stops.update([ids] if isinstance(ids, int) else ids or ())
@@ -136,6 +133,21 @@ def inspect_model(settings: ModelSettings) -> tuple[ModelInfo, Any]:
     tokenizer_digest = digest_of(tokenizer.get_vocab(), tokenizer.chat_template)
     info = ModelInfo(files, tokenizer_files, max_length, config.vocab_size, tuple(sorted(stops)), tokenizer_digest)
     return info, tokenizer
+
+
+def write_stop_tokens(folder: Path, token_ids: Iterable[int]) -> None:
+    """Make a saved model's `generate` stop where it was trained to."""
+    generation = _read_mapping(folder / _GENERATION_FILE) | {"eos_token_id": sorted(set(token_ids)) or None}
+    generation.pop("_from_model_config", None)
+    (folder / _GENERATION_FILE).write_text(json.dumps(generation, indent=2))
+
+
+def _read_mapping(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        return dict(json.loads(path.read_text())) if path.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise InputError(f"model.name: {path} is damaged ({brief(error)})") from None
 
 
 def _load_config(files: ModelFiles, settings: ModelSettings) -> Any:

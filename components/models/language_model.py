@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from pawl.components.errors import brief
+from pawl.components.errors import InputError, brief
 from pawl.components.models.attention import IMPLEMENTATION, Attention
 from pawl.components.models.hardware import return_freed_memory
 from pawl.components.models.tree_attention import TreeAttention
@@ -34,11 +34,18 @@ class LanguageModel:
     def load(
         cls, folder: Path, dtype: torch.dtype, device: torch.device, trust_remote_code: bool = False
     ) -> "LanguageModel":
-        module = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=trust_remote_code)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
+        )
+        module, report = loaded
+        if missing := report["missing_keys"]:  # Each worker would fill them with random numbers of its own.
+            raise InputError(
+                f"model.name: {folder} lacks {len(missing)} of the model's weights, such as {min(missing)}"
+            )
         for parameter in module.parameters():
             # A copy, since weights mapped from a file are unaligned and matrix kernels round by alignment.
             parameter.data = parameter.data.to(device, copy=True)
-        model = cls(module.to(device))  # type: ignore[arg-type]
+        model = cls(module.to(device))
         return_freed_memory()
         return model
 

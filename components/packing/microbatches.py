@@ -31,9 +31,13 @@ def pack_sequences(sequences: Sequence[np.ndarray], group_ids: Sequence[Hashable
     return alone + [[index for piece in chosen for index in fitting[piece][0]] for chosen in bins]
 
 
-def pack_samples(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
-    sequences, group_ids = [model_input(sample) for sample in samples], [sample.group_id for sample in samples]
-    return [[samples[index] for index in chosen] for chosen in pack_sequences(sequences, group_ids, budget)]
+def pack_samples(samples: Sequence[Sample], budget: int, share_prefixes: bool = True) -> list[list[Sample]]:
+    sequences = [model_input(sample) for sample in samples]
+    if share_prefixes:
+        bins = pack_sequences(sequences, [sample.group_id for sample in samples], budget)
+    else:
+        bins = first_fit_decreasing([min(len(sequence), budget) for sequence in sequences], budget)
+    return [[samples[index] for index in chosen] for chosen in bins]
 
 
 def _split_group(sequences: Sequence[np.ndarray], members: list[int], budget: int) -> Iterator[tuple[list[int], int]]:

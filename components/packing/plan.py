@@ -1,6 +1,7 @@
 """The layout of a step: which samples make each update, and where each is computed."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from pawl.components.losses.base import Loss, sum_counts
 from pawl.components.packing.bins import balance
@@ -17,15 +18,18 @@ def split_into_updates(samples: Sequence[Sample], settings: TrainSettings) -> li
     return updates * settings.passes
 
 
-def lay_out(samples: Sequence[Sample], loss: Loss, budget: int, num_ranks: int) -> Layout:
+def lay_out(samples: Sequence[Sample], loss: Loss, budget: int, num_ranks: int, share_prefixes: bool = True) -> Layout:
     """Samples that cannot contribute count in the divisors but are not computed."""
     computed = [sample for sample in samples if loss.contributes(sample)]
     # With nothing to learn, one sample still goes forward so that sampler and trainer are compared on every step.
     computed = computed or [sample for sample in samples if sample.weight and sample.num_trained][:1]
-    if num_ranks > 1:  # A budget larger than a rank's share would leave ranks idle.
-        budget = min(budget, -(-_size(computed) // num_ranks))
-    microbatches = pack_samples(computed, budget)
-    sizes = [_size(microbatch) for microbatch in microbatches]
+    size = partial(_size, share_prefixes)
+    if num_ranks > 1:
+        # A budget beyond a rank's share would leave ranks idle. Every share needs room for a whole prompt.
+        longest = max((size([sample]) for sample in computed), default=0)
+        budget = min(budget, longest + -(-(size(computed) - longest) // num_ranks))
+    microbatches = pack_samples(computed, budget, share_prefixes)
+    sizes = [size(microbatch) for microbatch in microbatches]
     by_rank = [[microbatches[index] for index in part] for part in balance(sizes, num_ranks)]
     return Layout(
         totals=sum_counts(loss, samples),
@@ -36,5 +40,6 @@ def lay_out(samples: Sequence[Sample], loss: Loss, budget: int, num_ranks: int) 
     )
 
 
-def _size(samples: Sequence[Sample]) -> int:
-    return tree_size([model_input(sample) for sample in samples])
+def _size(share_prefixes: bool, samples: Sequence[Sample]) -> int:
+    sequences = [model_input(sample) for sample in samples]
+    return tree_size(sequences) if share_prefixes else sum(map(len, sequences))

@@ -103,7 +103,8 @@ def _resolve_paths(raw: dict[str, Any], base: Path, prefix: str = "") -> None:
             if field.metadata["path"] or _is_shorthand(text, field):
                 file, colon, function = text.rpartition(":") if name == "function" else (text, "", "")
                 candidate = base / os.path.expanduser(file)  # noqa: PTH111 (Path.expanduser raises on "~text")
-                if file and os.path.exists(candidate):  # noqa: PTH110 (Path.exists raises on a long inline template)
+                is_module = name == "function" and not file.endswith(".py")
+                if file and not is_module and os.path.exists(candidate):  # noqa: PTH110 (Path.exists raises on a long inline template)
                     raw[name] = f"{candidate.absolute()}{colon}{function}"
 
 

@@ -1,8 +1,18 @@
 """Settings that are each valid but cannot work together, or would do nothing."""
 
+import json
 from collections.abc import Iterator
 
-from pawl.components.recipe.schema import GrpoSettings, KlSettings, LossSettings, PythonSettings, Recipe
+from pawl.components.recipe.schema import (
+    GrpoSettings,
+    KlSettings,
+    LossSettings,
+    PythonSettings,
+    Recipe,
+    ValidationSettings,
+)
+
+_DEFAULT_CLIPS = (LossSettings.clip_low, LossSettings.clip_high)
 
 
 def conflicts(recipe: Recipe) -> Iterator[str]:
@@ -29,10 +39,25 @@ def conflicts(recipe: Recipe) -> Iterator[str]:
             yield "environment.function must look like my_rewards.py:score"
         if recipe.data.answer_key:
             yield "data.answer_key is for environment.type math; a reward function reads the row itself"
+    try:
+        json.dumps(recipe.model.chat_template_kwargs)
+    except (TypeError, ValueError):
+        yield "model.chat_template_kwargs may hold only JSON values: put quotes around a date"
     gpus = recipe.resources.gpus_per_node
     if gpus != "auto" and gpus < 0:
         yield "resources.gpus_per_node must be auto, 0 or more"
     yield from _algorithm_conflicts(recipe.algorithm)
+
+
+def idle_settings(recipe: Recipe) -> Iterator[str]:
+    """Settings that are sound but that others leave without effect. They earn a note and not an error."""
+    loss, single_update = recipe.algorithm.loss, recipe.updates_per_step == 1
+    if single_update and (loss.clip_low, loss.clip_high, loss.dual_clip) != (*_DEFAULT_CLIPS, None):
+        yield "The ratio is always 1 with one update per rollout, so clipping it has no effect. See train.batch_size."
+    if single_update and not recipe.algorithm.kl_coef and recipe.train.logprob_tokens:
+        yield "train.logprob_tokens has no effect: with one update per rollout and no KL there is no logprob pass."
+    if recipe.data.validation is None and recipe.validation != ValidationSettings():
+        yield "The validation settings have no effect without data.validation."
 
 
 def _algorithm_conflicts(algorithm: GrpoSettings) -> Iterator[str]:
@@ -47,8 +72,7 @@ def _algorithm_conflicts(algorithm: GrpoSettings) -> Iterator[str]:
         yield "algorithm.loss.objective cispo needs average token"
     if loss.objective != "clipped" and loss.dual_clip:
         yield "algorithm.loss.dual_clip needs objective clipped"
-    default_clips = (LossSettings.clip_low, LossSettings.clip_high)
-    if loss.objective == "reinforce" and (loss.clip_low, loss.clip_high) != default_clips:
+    if loss.objective == "reinforce" and (loss.clip_low, loss.clip_high) != _DEFAULT_CLIPS:
         yield "algorithm.loss.clip_low and clip_high have no effect with objective reinforce"
     if correction.sequence_weight == "product" and (loss.ratio != "sequence" or correction.type == "none"):
         yield "algorithm.loss.correction.sequence_weight needs a correction type and algorithm.loss.ratio sequence"

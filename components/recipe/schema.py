@@ -234,3 +234,8 @@ class Recipe(Section):
     checkpoint: CheckpointSettings = key(CheckpointSettings, "Snapshots of the trainer.")
     resources: ResourceSettings = key(ResourceSettings, "The hardware.")
     logging: LoggingSettings = key(LoggingSettings, "The trackers. MLflow is always on.")
+
+    @property
+    def updates_per_step(self) -> int:
+        rollout_size = self.rollout.prompts_per_step * self.rollout.samples_per_prompt
+        return self.train.passes * rollout_size // (self.train.batch_size or rollout_size)

@@ -27,6 +27,7 @@ class RunDirectory:
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
         self.model_folder = self.path / "model"
         self._lineage_file = self.path / "lineage.json"
+        self._recipe_file = self.path / "recipe.yaml"
         self._state_file = self.path / "state.json"
         self._lock_file = self.path / ".lock"
 
@@ -78,7 +79,9 @@ class RunDirectory:
         """Record these inputs as the run's, or refuse them if its trained steps were made from others."""
         stored, current, trained = self.lineage(), lineage.describe_lineage(inputs), self.last_trained()
         changes = lineage.differences(stored, current) if stored else []
-        steps_done = max([trained.step, *(line["step"] for line in self.metrics.read()[-1:])])
+        last_finished = max([0, *(line["step"] for line in self.metrics.read()[-1:])])
+        steps_done = max(trained.step, last_finished)
+        recipe = yaml.safe_dump(as_mapping(inputs.recipe), sort_keys=False, allow_unicode=True)
         total_steps = inputs.total_steps(trained)
         if stored and steps_done:
             if changes:
@@ -86,13 +89,17 @@ class RunDirectory:
                 raise InputError(f"{self.path} holds another run:{listed}\nChoose another --run-dir for this one.")
             if total_steps < steps_done or trained.cursor > inputs.draw_limit():
                 raise InputError(f"{self.path} has {steps_done} steps already, more than the recipe asks for.")
+            to_replay = range(self.recovery_point(last_finished).step + 1, steps_done + 1)
+            lost = set(to_replay) - set(self.journal.trained_steps())
+            if lost and not (self.is_finished() and total_steps == steps_done):
+                raise InputError(f"{self.path} cannot go on: no checkpoint or journal entry holds step {min(lost)}.")
             current = lineage.continued(stored, current, steps_done + 1)
-        elif stored != current:  # Nothing is trained yet, so anything may change, but the first validation is void.
+        elif stored != current or not self._recipe_file.exists() or self._recipe_file.read_text() != recipe:
+            # Nothing is trained yet, so anything may change, but the first validation is void.
             self.metrics.path.unlink(missing_ok=True)
             self._state_file.unlink(missing_ok=True)
         files.write_record(self._lineage_file, current)
-        recipe = yaml.safe_dump(as_mapping(inputs.recipe), sort_keys=False, allow_unicode=True)
-        files.write_atomically(self.path / "recipe.yaml", recipe.encode())
+        files.write_atomically(self._recipe_file, recipe.encode())
         self.update_state(total_steps=total_steps, error=None, run_id=self.state().get("run_id", uuid.uuid4().hex))
 
     def is_finished(self) -> bool:

@@ -46,7 +46,7 @@ class TorchTrainer:
 
     @torch.no_grad()
     def logprobs(self, microbatches: Microbatches, query: LogprobQuery) -> dict[str, np.ndarray]:
-        columns = {}
+        columns: dict[str, np.ndarray] = {}
         for samples in microbatches:
             with self._autocast():
                 values = token_outputs(self.models[query.model], samples, query.sampling, ["logprobs"])["logprobs"]

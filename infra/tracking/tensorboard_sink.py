@@ -24,7 +24,7 @@ class TensorBoardSink:
         for name, histogram in report.histograms.items():
             edges = np.array(histogram.edges)
             centres = np.repeat((edges[:-1] + edges[1:]) / 2, histogram.counts)
-            self._writer.add_histogram(name, centres, report.step, bins=edges)  # type: ignore[arg-type]
+            self._writer.add_histogram(name, centres, report.step, bins=edges)
         if report.examples:
             rows = (json.dumps({name: row[name] for name in TABLE_COLUMNS}) for row in report.examples)
             self._writer.add_text("rollouts", "\n".join(f"    {row}" for row in rows), report.step)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import wandb
 
 from pawl.components.recipe.keys import as_mapping
@@ -32,7 +33,8 @@ class WandbSink:
     def log(self, report: StepReport) -> None:
         values: dict[str, Any] = dict(report.metrics)
         for name, histogram in report.histograms.items():
-            values[f"histograms/{name}"] = wandb.Histogram(np_histogram=(histogram.counts, histogram.edges))
+            bins = np.array(histogram.counts), np.array(histogram.edges)
+            values[f"histograms/{name}"] = wandb.Histogram(np_histogram=bins)
         if report.examples:
             table = report.table()
             values["rollouts"] = wandb.Table(list(table), [list(row) for row in zip(*table.values(), strict=True)])

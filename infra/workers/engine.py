@@ -21,7 +21,7 @@ class EngineWorker:
         self._decode = partial(tokenizer.decode, skip_special_tokens=True)
         self._engine = build_engine(setup.recipe, setup.model.files, prepare_process(setup), tokenizer.decode)
 
-    @if_out_of_memory("sampling", "Lower rollout.engine.max_sequences, or rollout.max_new_tokens.")
+    @if_out_of_memory("sampling", "Lower rollout.engine.max_sequences, or in a new run rollout.max_new_tokens.")
     def generate(self, entry: str, prompts: Sequence[Prompt], spec: RolloutSpec) -> None:
         for group in roll_out(self._engine, prompts[self._share], spec, self._decode):
             self._journal.write_group(entry, group)

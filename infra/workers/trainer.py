@@ -7,7 +7,7 @@ from pathlib import Path
 from pawl.components.algorithm import build_algorithm
 from pawl.components.backends import build_trainer
 from pawl.components.handles import Batch, PackedBatch
-from pawl.components.models.files import load_tokenizer
+from pawl.components.models.files import load_tokenizer, write_stop_tokens
 from pawl.components.models.hardware import choose_dtype
 from pawl.components.packing.microbatches import pack_samples
 from pawl.components.packing.plan import lay_out, split_into_updates
@@ -17,7 +17,7 @@ from pawl.infra.memory import if_out_of_memory
 from pawl.infra.workers.compute import LOADING_ADVICE, WireBucket, join_ranks, prepare_process, to_wire
 from pawl.infra.workers.setup import WorkerSetup
 
-_LONG_SAMPLE = "A sample longer than that goes through alone: if so, lower rollout.max_new_tokens or model.max_length."
+_LONG_SAMPLE = "A sample longer than that goes through alone: if so, start a new run with a lower model.max_length."
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class TrainerWorker:
             join_ranks(setup, rank, size)
         self._algorithm = build_algorithm(setup.recipe)
         self._trainer = build_trainer(setup.recipe, setup.model.files, device)
+        self._shares = self._trainer.slow_reason is None
         self._buckets: Iterator[WireBucket] | None = None
 
     def describe(self) -> TrainerInfo:
@@ -47,7 +48,7 @@ class TrainerWorker:
     def logprob(self, entry: str, batch: Batch) -> None:
         groups = self._journal.read(batch, batch.group_ids[self._rank :: self._size])
         samples, train = samples_of(groups), self._recipe.train
-        microbatches = pack_samples(samples, train.logprob_tokens or train.microbatch_tokens)
+        microbatches = pack_samples(samples, train.logprob_tokens or train.microbatch_tokens, self._shares)
         columns = {name: self._trainer.logprobs(microbatches, query) for name, query in self._algorithm.queries.items()}
         notes = {sample.id: Annotation({name: columns[name][sample.id] for name in columns}) for sample in samples}
         self._journal.write_annotations(entry, groups, notes)
@@ -64,7 +65,9 @@ class TrainerWorker:
         samples = {sample.id: sample for sample in samples_of(self._journal.read(batch))}
         updates = updates or split_into_updates(list(samples.values()), self._recipe.train)
         loss, budget = self._algorithm.loss, self._recipe.train.microbatch_tokens
-        return [(u, lay_out([samples[id] for id in u.sample_ids], loss, budget, self._size)) for u in updates]
+        return [
+            (u, lay_out([samples[id] for id in u.sample_ids], loss, budget, self._size, self._shares)) for u in updates
+        ]
 
     @if_out_of_memory("training", f"Lower train.microbatch_tokens. {_LONG_SAMPLE}")
     def train(self, packed: PackedBatch) -> list[UpdateResult]:
@@ -97,6 +100,7 @@ class TrainerWorker:
         self._trainer.export(folder)
         if self._rank == 0:
             load_tokenizer(self._setup.model.tokenizer_files, self._recipe.model).save_pretrained(folder)
+            write_stop_tokens(folder, (*self._setup.model.stop_token_ids, *self._recipe.rollout.stop_token_ids))
 
     def sleep(self) -> None:
         self._trainer.sleep()

@@ -7,7 +7,7 @@ import pytest
 
 from pawl.cli.main import main
 from pawl.infra import cluster as cluster_module
-from tests.runs import write_recipe
+from tests.runs import pawl, write_recipe
 from tests.tiny import write_rows
 
 
@@ -49,7 +49,8 @@ def test_recipe_only_opens_nothing(recipe):
         ("model.max_length=5", "model.max_length"),
         ("model.max_length=513", "context of 512"),
         ("rollout.stop_token_ids=[999]", "999"),
-        ("rollout.engine.python=absent-python", "absent-python"),
+        ("model.chat_template={{ prompt }}", "renders it as nothing"),
+        ("model.chat_template_kwargs={enable_thinking: 2026-01-01}", "quotes"),
         ("environment.function=absent.py:score", "absent.py"),
         ("environment.function=broken.py:score", "broken.py, line 1"),
     ],
@@ -63,6 +64,12 @@ def test_bad_input_exits_2_before_any_worker(
     assert main([command, recipe, override]) == 2
     assert named in capsys.readouterr().err
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("override", ["resources.gpus_per_node=512", "rollout.engine.python=absent-python"])
+def test_check_knows_what_this_machine_lacks(recipe, override):
+    result = pawl("check", recipe, override)
+    assert (result.returncode, override.partition("=")[0] in result.stderr) == (2, True)
 
 
 def test_a_prefect_server_that_is_down_is_named(recipe, capsys, monkeypatch, cluster):

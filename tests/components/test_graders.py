@@ -7,7 +7,7 @@ import pytest
 
 from pawl.components.environments.base import Attempt
 from pawl.components.environments.grader import Grader
-from pawl.components.errors import InputError
+from pawl.components.errors import InputError, PawlError
 
 REWARDS = """
 import asyncio, os, sys, time
@@ -96,3 +96,17 @@ def test_a_process_that_died_while_idle_costs_nothing(grader):
 def test_an_unusable_function_is_refused_at_the_start(grader, name, message):
     with pytest.raises(InputError, match=message):
         grader(name)
+
+
+def test_a_restart_does_not_silently_pick_up_edited_code(grader, tmp_path):
+    with grader("plain") as running, pytest.raises(PawlError, match="edited"):
+        (tmp_path / "math.py").write_text(REWARDS + "# Edited.")
+        running.grade(attempts("crash", "7"))
+
+
+def test_the_function_may_be_in_a_package(recipe_with, tmp_path, monkeypatch):
+    (tmp_path / "rewards").mkdir()
+    (tmp_path / "rewards/__init__.py").write_text(REWARDS)
+    monkeypatch.chdir(tmp_path)
+    with Grader(recipe_with("environment.function=rewards:plain")) as running:
+        assert running.grade(attempts("7"))[0].reward == 1

@@ -76,6 +76,27 @@ def test_truncated_weights_are_found_before_any_worker_loads_them(recipe_with, t
         open_inputs(recipe_with(f"model.name={tmp_path}"))
 
 
+def test_missing_weights_are_not_made_up(recipe_with, tmp_path, device):
+    tiny_module().model.save_pretrained(save_tiny_model(tmp_path))
+    inputs = open_inputs(recipe_with(f"model.name={tmp_path}"))
+    with pytest.raises(InputError, match="lm_head"):
+        build_trainer(inputs.recipe, inputs.model.files, device)
+
+
+def test_a_template_token_that_the_model_lacks_is_refused(recipe_with, tmp_path):
+    tokenizer = tiny_tokenizer("<new>{{ messages[0].content }}")
+    tokenizer.add_tokens(["<new>"])
+    tokenizer.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="the model has only"):
+        open_inputs(recipe_with(f"model.tokenizer={tmp_path}"))
+
+
+def test_settings_that_others_leave_idle_earn_a_note(recipe_with):
+    idle = ("algorithm.loss.clip_high=0.28", "train.logprob_tokens=9", "validation.every=3")
+    assert len(open_inputs(recipe_with(*idle, "data.validation=null")).notes()) == 3
+    assert open_inputs(recipe_with(*idle, "train.passes=2")).notes() == []
+
+
 def test_a_models_own_code_runs_only_when_trusted(recipe_with, tmp_path, device):
     config = json.loads((save_tiny_model(tmp_path) / "config.json").read_text())
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}

@@ -43,6 +43,13 @@ EIGHTEEN = [
     "She pays $9 and $9, so $18 in all.",
     r"Thus \(x = 18\).",
     "There are 12 + 6 = 18 shells.",
+    "Answer: The farmer has 15 apples and buys 3, so he has 18.",
+    "A: She has 16 eggs and sells 9 for 18 dollars.",
+    "To find the answer: first add 2 and 7.\nThat gives 9, times 2 is 18.",
+    "The answer is 18 eggs, since 9*2 = 18 and 1+2 = 3.",
+    "The answer is 18 (9 * 2).",
+    "The answer is 18 - she sells 9.",
+    "The answer is about 18. That took 3 steps.",
 ]
 
 
@@ -86,6 +93,22 @@ def test_the_answer_is_found_in_a_completion_and_in_the_answer_column(text):
 )
 def test_equivalent_answers_pass_and_others_fail(completion, answer, expected):
     assert reward(completion, answer) == expected
+
+
+@pytest.mark.parametrize(
+    ("answer", "part"),
+    [
+        ("2xy + 3", "3"),
+        ("x^2+2xy+y^2", "2"),
+        ("6xy", "6"),
+        ("4 cm^2", "2"),
+        ("3:45 pm", "45"),
+        ("1 and 3", "3"),
+        ("5!", "5"),
+    ],
+)
+def test_a_bare_answer_is_not_cut_down_to_a_number(answer, part):
+    assert (reward(f"\\boxed{{{answer}}}", answer), reward(f"\\boxed{{{part}}}", answer)) == (1, 0)
 
 
 def test_gsm8k_solutions_are_right_and_stop_being_so_with_another_result(gsm8k):

@@ -9,7 +9,7 @@ from pawl.components.packing.microbatches import model_input, pack_samples
 from pawl.components.packing.plan import lay_out, split_into_updates
 from pawl.components.packing.tree import build_tree
 from pawl.components.recipe.schema import KlSettings, LossSettings, TrainSettings
-from pawl.components.records import ADVANTAGES
+from pawl.components.records import ADVANTAGES, Sample
 from tests.reference import uneven_samples
 
 seeds = pytest.mark.parametrize("seed", range(8))
@@ -74,3 +74,19 @@ def test_samples_without_advantage_are_counted_but_not_computed():
     assert layout.group_ids == [[1]]
     assert layout.totals["tokens"] == sum(sample.loss_mask.sum() for sample in samples)
     assert lay_out(samples, ClippedLoss(LossSettings(), 0.1, KlSettings()), 1000, 1).group_ids == [[0, 1, 2]]
+
+
+def long_prompt_group():
+    mask = np.arange(1064) >= 1000
+    sequences = [np.where(mask, index + 1, 0) for index in range(8)]
+    return [Sample(str(index), 0, ids, mask, {ADVANTAGES: mask * 1.0}) for index, ids in enumerate(sequences)]
+
+
+def test_ranks_split_a_group_but_each_computes_its_prompt_once():
+    layout = lay_out(long_prompt_group(), ClippedLoss(LossSettings(), 0, KlSettings()), 4096, num_ranks=2)
+    assert [[len(ids) for ids in rank] for rank in layout.microbatches] == [[4], [4]]
+    assert layout.computed_tokens == 2 * 1000 + 8 * 63
+
+
+def test_a_model_that_cannot_share_prefixes_pays_for_them_in_the_budget():
+    assert [len(part) for part in pack_samples(long_prompt_group(), 4096, share_prefixes=False)] == [3, 3, 2]

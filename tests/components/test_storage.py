@@ -96,6 +96,7 @@ def test_a_trained_run_takes_other_resources_but_not_other_maths_data_or_weights
     directory.adopt(open_inputs(recipe_with("seed=9")))
     directory.adopt(open_inputs(recipe_with()))  # Nothing is trained yet.
     save(directory, 2)
+    directory.metrics.append(2, {})
     stored = (directory.path / "recipe.yaml").read_text()
     for override, named in {
         "train.optimizer.lr=1": "train.optimizer.lr was 0.003 and is now 1.0",
@@ -110,3 +111,19 @@ def test_a_trained_run_takes_other_resources_but_not_other_maths_data_or_weights
     allowed = ("train.steps=9", "train.microbatch_tokens=7", "train.backend.workers=2", "data.validation=null")
     directory.adopt(open_inputs(recipe_with(*allowed)))
     assert directory.state()["total_steps"] == 9
+
+
+def test_trained_steps_that_nothing_holds_are_not_silently_sampled_again(directory, recipe_with):
+    inputs = open_inputs(recipe_with())
+    directory.adopt(inputs)
+    directory.metrics.append(2, {})
+    with pytest.raises(InputError, match="holds step 1"):
+        directory.adopt(inputs)
+
+
+def test_other_validation_settings_void_a_first_validation_that_nothing_followed(directory, recipe_with):
+    directory.adopt(open_inputs(recipe_with()))
+    directory.metrics.append(0, {})
+    for overrides, lines in (([], 1), (["validation.max_rows=2"], 0)):
+        directory.adopt(open_inputs(recipe_with(*overrides)))
+        assert len(directory.metrics.read()) == lines

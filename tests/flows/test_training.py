@@ -11,12 +11,12 @@ from prefect.client.schemas.filters import FlowRunFilter
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pawl import pipelines
-from pawl.components.errors import OutOfMemoryError
+from pawl.components.errors import OutOfMemoryError, PawlError
 from pawl.components.records import Sampling
 from pawl.infra.mlflow_server import tracking_uri
 from tests.reference import plain_logprobs
 from tests.runs import eventually, final_weights, read_lines, untimed_metrics
-from tests.tiny import save_tiny_model
+from tests.tiny import EOS, save_tiny_model
 
 pytestmark = pytest.mark.usefixtures("prefect_server", "cluster")
 STEPS = 40
@@ -148,12 +148,19 @@ def test_a_run_equals_grpo_written_out_on_plain_transformers(toy, tmp_path, layo
 
 def test_a_hybrid_model_trains_for_an_epoch_on_the_slower_path_and_says_so(toy, tmp_path):
     notes, model = [], save_tiny_model(tmp_path / "model", "lfm2")
-    settings = (f"model.name={model}", "train.epochs=1", "rollout.prompts_per_step=8")
+    settings = (f"model.name={model}", "train.epochs=1", "rollout.prompts_per_step=8", "rollout.stop_token_ids=[9]")
     pipelines.train(toy, *settings, run_dir=tmp_path / "run", listener=notes.append)
     assert any("slower path" in str(note) and "conv layers" in str(note) for note in notes)
     assert all(line["train/token_mult_prob_error"] < 1.001 for line in untimed_metrics(tmp_path / "run")[1:])
     drawn = Counter(row["row"] for file in (tmp_path / "run/rollouts").iterdir() for row in read_lines(file))
     assert drawn == dict.fromkeys(range(20), 8)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").generation_config.eos_token_id == [EOS, 9]
+
+
+def test_a_run_whose_every_gradient_overflowed_is_not_a_success(toy, tmp_path):
+    with pytest.raises(PawlError, match="No update was applied"):
+        pipelines.train(toy, "train.steps=1", "algorithm.loss.entropy_coef=1e300", run_dir=tmp_path)
+    assert untimed_metrics(tmp_path)[1].items() >= {"train/grad_norm": None, "train/skipped_updates": 1}.items()
 
 
 def test_running_out_of_memory_names_the_setting(toy, tmp_path):

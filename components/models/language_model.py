@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from pawl.components.errors import InputError, brief
 from pawl.components.models.attention import IMPLEMENTATION, Attention
 from pawl.components.models.hardware import return_freed_memory
-from pawl.components.models.tree_attention import TreeAttention
+from pawl.components.models.tree_attention import KeysAndValues, TreeAttention
 from pawl.components.packing.tree import build_tree
 
 
@@ -74,12 +74,15 @@ class LanguageModel:
         )
         return output.last_hidden_state.squeeze(0)
 
-    def features(self, sequences: Sequence[np.ndarray]) -> tuple[Tensor, list[np.ndarray]]:
-        """Features of all the tokens, and for each sequence the row of each of its tokens."""
+    def features(
+        self, sequences: Sequence[np.ndarray], opening: Sequence[KeysAndValues] = ()
+    ) -> tuple[Tensor, list[np.ndarray]]:
+        """Features of the tokens after the opening, and for each sequence the row of each of its tokens."""
         if self.slow_reason is None:
             tree = build_tree(sequences)
-            row = self.forward_row(self.indices(tree.token_ids), self.indices(tree.positions), TreeAttention(tree))
-            return row, tree.paths
+            attention = TreeAttention(tree, opening)
+            token_ids, positions = (self.indices(x[attention.start :]) for x in (tree.token_ids, tree.positions))
+            return self.forward_row(token_ids, positions, attention), [path - attention.start for path in tree.paths]
         ends = np.cumsum([len(sequence) for sequence in sequences])
         return self._plain_logits(sequences), np.split(np.arange(ends[-1]), ends[:-1])
 

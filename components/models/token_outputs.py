@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from pawl.components.losses.base import ModelOutput
 from pawl.components.models.distribution import log_distribution, tempered
 from pawl.components.models.language_model import LanguageModel
+from pawl.components.models.tree_attention import KeysAndValues
 from pawl.components.packing.microbatches import model_input
 from pawl.components.records import Sample, Sampling
 
@@ -17,12 +18,16 @@ LOGITS_PER_CHUNK = {"cpu": 1 << 25, "cuda": 1 << 28}
 
 
 def token_outputs(
-    model: LanguageModel, samples: Sequence[Sample], sampling: Sampling, wanted: Collection[ModelOutput]
+    model: LanguageModel,
+    samples: Sequence[Sample],
+    sampling: Sampling,
+    wanted: Collection[ModelOutput],
+    opening: Sequence[KeysAndValues] = (),
 ) -> dict[ModelOutput, Tensor]:
     """Each wanted output at the samples' trained tokens, end to end."""
     if any(sample.loss_mask[0] for sample in samples):
         raise ValueError("a sample's first token cannot be trained: nothing predicts it")
-    features, paths = model.features([model_input(sample) for sample in samples])
+    features, paths = model.features([model_input(sample) for sample in samples], opening)
     predictors = np.concatenate(
         [path[np.flatnonzero(sample.loss_mask) - 1] for path, sample in zip(paths, samples, strict=True)]
     )

@@ -4,6 +4,7 @@ In depth-first order a run of nodes can see only itself and the ancestors of its
 blocks, each with a short list of keys, and the rest of the square mask is never computed.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from pawl.components.models.attention import LayerRule
 from pawl.components.packing.tree import TokenTree
+
+KeysAndValues = tuple[Tensor, Tensor]  # [heads, tokens, dim] each.
 
 _SMALLEST_BLOCK = {"cpu": 128, "cuda": 1024}
 _LARGEST_BLOCK = 4096
@@ -27,14 +30,19 @@ class _Blocks:
 
 
 class TreeAttention:
-    def __init__(self, tree: TokenTree) -> None:
+    def __init__(self, tree: TokenTree, opening: Sequence[KeysAndValues] = ()) -> None:
+        """`opening` has each layer's keys and values for the tree's first `start` nodes, which the row leaves out."""
+        self.start = opening[0][0].shape[1] if opening else 0
+        self._opening = iter(opening)
         self._tree = tree
         self._blocks: dict[int | None, _Blocks] = {}  # By window. Layers share them.
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
+        if self.start:
+            key, value = (torch.cat(pair, 1) for pair in zip(next(self._opening), (key, value), strict=True))
         query, key = query.to(value.dtype), key.to(value.dtype)  # Under autocast, rotary embedding gives float32.
         if rule.window not in self._blocks:
-            self._blocks[rule.window] = _cut_into_blocks(self._tree, rule.window, query)
+            self._blocks[rule.window] = _cut_into_blocks(self._tree, self.start, rule.window, query)
         blocks = self._blocks[rule.window]
         # One gather and a split, because the gradient of each separate slice would be as large as the whole row.
         keys, values = (x.index_select(1, blocks.key_nodes).split(blocks.key_counts, 1) for x in (key, value))
@@ -54,10 +62,9 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rule: Layer
     ).squeeze(0)
 
 
-def _cut_into_blocks(tree: TokenTree, window: int | None, like: Tensor) -> _Blocks:
+def _cut_into_blocks(tree: TokenTree, start: int, window: int | None, like: Tensor) -> _Blocks:
     positions, subtree_end = (torch.as_tensor(x, device=like.device) for x in (tree.positions, tree.subtree_end))
     key_lists, biases = [], []
-    start = 0
     while start < len(tree.token_ids):
         ancestors = np.flatnonzero(tree.subtree_end[:start] > start)
         # Blocks grow with their context, which bounds the copies of keys that the backward pass keeps.

@@ -5,8 +5,10 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 
 from pawl.components.packing.bins import first_fit_decreasing
-from pawl.components.packing.tree import in_tree_order
+from pawl.components.packing.tree import common_prefix, in_tree_order
 from pawl.components.records import Sample
+
+_OPENING_SAVING = 128  # Tokens. A pass of its own costs about as much, as it visits every weight.
 
 
 def model_input(sample: Sample) -> np.ndarray:
@@ -19,7 +21,7 @@ def pack_sequences(sequences: Sequence[np.ndarray], group_ids: Sequence[Hashable
     """The indices in each microbatch. Its prefix tree fits the budget, unless it is one longer sequence alone."""
     if not sequences:
         return []
-    # What all sequences begin with, such as a system prompt, is paid for once per microbatch.
+    # What all sequences begin with, such as a system prompt, takes its room once per microbatch.
     common = min((shared for _, shared in list(in_tree_order(sequences))[1:]), default=0)
     groups: dict[Hashable, list[int]] = {}
     for index, group_id in enumerate(group_ids):
@@ -38,6 +40,20 @@ def pack_samples(samples: Sequence[Sample], budget: int, share_prefixes: bool = 
     else:
         bins = first_fit_decreasing([min(len(sequence), budget) for sequence in sequences], budget)
     return [[samples[index] for index in chosen] for chosen in bins]
+
+
+def shared_opening(microbatches: Sequence[Sequence[Sample]]) -> np.ndarray:
+    """The first tokens of all the samples, if computing them once for all microbatches pays.
+
+    They end before the first token whose logits are needed.
+    """
+    opening = None
+    for sample in (sample for microbatch in microbatches for sample in microbatch):
+        context = sample.token_ids[: max(int(sample.loss_mask.argmax()) - 1, 0)]
+        opening = context if opening is None else opening[: common_prefix(opening, context)]
+    if opening is None or len(opening) * (len(microbatches) - 1) < _OPENING_SAVING:
+        return np.empty(0, dtype=np.int64)
+    return opening
 
 
 def _split_group(sequences: Sequence[np.ndarray], members: list[int], budget: int) -> Iterator[tuple[list[int], int]]:

@@ -5,7 +5,7 @@ from functools import partial
 
 from pawl.components.losses.base import Loss, sum_counts
 from pawl.components.packing.bins import balance
-from pawl.components.packing.microbatches import model_input, pack_samples
+from pawl.components.packing.microbatches import model_input, pack_samples, shared_opening
 from pawl.components.packing.tree import tree_size
 from pawl.components.recipe.schema import TrainSettings
 from pawl.components.records import Layout, Sample, Update
@@ -31,12 +31,13 @@ def lay_out(samples: Sequence[Sample], loss: Loss, budget: int, num_ranks: int, 
     microbatches = pack_samples(computed, budget, share_prefixes)
     sizes = [size(microbatch) for microbatch in microbatches]
     by_rank = [[microbatches[index] for index in part] for part in balance(sizes, num_ranks)]
+    saved = sum(len(shared_opening(rank)) * (len(rank) - 1) for rank in by_rank) if share_prefixes else 0
     return Layout(
         totals=sum_counts(loss, samples),
         microbatches=[[[sample.id for sample in microbatch] for microbatch in rank] for rank in by_rank],
         group_ids=[sorted({sample.group_id for microbatch in rank for sample in microbatch}) for rank in by_rank],
         computed_samples=len(computed),
-        computed_tokens=sum(sizes),
+        computed_tokens=sum(sizes) - saved,
     )
 
 

@@ -15,7 +15,9 @@ from pawl.components.losses.base import Loss, LossBatch, Totals
 from pawl.components.losses.tally import Tally
 from pawl.components.models.hardware import release_cached_memory
 from pawl.components.models.language_model import LanguageModel
+from pawl.components.models.opening import Opening
 from pawl.components.models.token_outputs import token_outputs
+from pawl.components.packing.microbatches import shared_opening
 from pawl.components.recipe.schema import TrainSettings
 from pawl.components.records import Sampling
 from pawl.components.trainers.base import LogprobQuery, Microbatches, ModelRole, UpdateResult
@@ -47,9 +49,11 @@ class TorchTrainer:
     @torch.no_grad()
     def logprobs(self, microbatches: Microbatches, query: LogprobQuery) -> dict[str, np.ndarray]:
         columns: dict[str, np.ndarray] = {}
+        model = self.models[query.model]
+        opening = self._opening(model, microbatches)
         for samples in microbatches:
             with self._autocast():
-                values = token_outputs(self.models[query.model], samples, query.sampling, ["logprobs"])["logprobs"]
+                values = token_outputs(model, samples, query.sampling, ["logprobs"], opening.layers)["logprobs"]
             parts = values.cpu().split([sample.num_trained for sample in samples])
             columns |= {sample.id: sample.spread(part.numpy()) for sample, part in zip(samples, parts, strict=True)}
         return columns
@@ -73,16 +77,17 @@ class TorchTrainer:
 
     def accumulate(self, microbatches: Microbatches, loss: Loss, totals: Totals, sampling: Sampling) -> Tally:
         """Leave the whole update's gradient on the policy's parameters."""
-        tally = Tally()
+        tally, opening = Tally(), self._opening(self._policy, microbatches)
         for samples in microbatches:
             learns = any(loss.contributes(sample) for sample in samples)
             with torch.set_grad_enabled(learns):
                 with self._autocast():
-                    outputs = token_outputs(self._policy, samples, sampling, loss.outputs)
+                    outputs = token_outputs(self._policy, samples, sampling, loss.outputs, opening.layers)
                 output = loss(outputs, LossBatch.of(samples, self.device), totals)
             if learns:
                 output.loss.backward()
             tally.add(Tally.of(output))
+        opening.backward()
         for parameter in self._parameters.values():
             # AdamW passes over a missing gradient but not a zero one, and skipping work must not change the result.
             if parameter.grad is None:
@@ -135,6 +140,10 @@ class TorchTrainer:
 
     def wake(self) -> None:
         self._move(self.device)
+
+    def _opening(self, model: LanguageModel, microbatches: Microbatches) -> Opening:
+        with self._autocast():
+            return Opening(model, shared_opening([] if model.slow_reason else microbatches))
 
     def _move(self, device: torch.device) -> None:
         for model in self.models.values():

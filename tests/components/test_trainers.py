@@ -12,6 +12,7 @@ from pawl.components.losses.base import sum_counts
 from pawl.components.losses.clipped import ClippedLoss
 from pawl.components.models.language_model import LanguageModel
 from pawl.components.packing.microbatches import pack_samples
+from pawl.components.packing.plan import lay_out
 from pawl.components.recipe.schema import KlSettings, LossSettings, OptimizerSettings, TrainSettings
 from pawl.components.records import ADVANTAGES, SAMPLER_LOGPROBS, Annotation, Prompt, Sampling, samples_of
 from pawl.components.rollout import RolloutSpec, roll_out
@@ -67,6 +68,33 @@ def test_updates_equal_plain_adamw_under_any_microbatching(build, budget, max_no
         result = update(trainer, samples, budget)
         assert (result.tally.loss, result.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
     torch.testing.assert_close(weights(trainer), dict(plain.named_parameters()), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma2", "gemma3_text", "gpt2", "lfm2"])
+def test_an_opening_that_all_microbatches_share_is_computed_once(family, device):
+    def after_opening(sample):
+        columns = {name: np.pad(column, (70, 0)) for name, column in sample.columns.items()}
+        token_ids = np.concatenate([np.arange(70) % 31 + 6, sample.token_ids])
+        return replace(sample, token_ids=token_ids, loss_mask=np.pad(sample.loss_mask, (70, 0)), columns=columns)
+
+    samples, plain, module, rows = [*map(after_opening, batch())], tiny_module(family), tiny_module(family), []
+    trainer = TRAINERS["torch"](module.to(device), TrainSettings(), torch.float32)
+    module.get_input_embeddings().register_forward_hook(lambda _, inputs, __: rows.append(inputs[0].numel()))
+    shares = trainer.slow_reason is None
+    layout, by_id = lay_out(samples, LOSS, 120, 1, shares), {sample.id: sample for sample in samples}
+    microbatches = [[by_id[id] for id in ids] for ids in layout.microbatches[0]]
+    trainer.accumulate(microbatches, LOSS, layout.totals, Sampling())
+    assert sum(rows) == layout.computed_tokens
+    assert not shares or (rows[0] >= 70 and max(rows[1:]) < 70)
+
+    columns = trainer.logprobs(microbatches, LogprobQuery("reference", Sampling()))
+    for sample in samples:
+        expected = plain_logprobs(plain, sample.token_ids, sample.loss_mask, Sampling())
+        np.testing.assert_allclose(columns[sample.id][sample.loss_mask], expected.detach(), atol=1e-4)
+        advantages = torch.tensor(sample.columns[ADVANTAGES][sample.loss_mask])
+        (-(advantages * expected).sum() / layout.totals["tokens"]).backward()
+    for ours, theirs in zip(module.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.cpu(), theirs.grad, atol=1e-5, rtol=1e-3)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])

@@ -3,33 +3,64 @@
 import contextlib
 import json
 import signal
+import sys
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from pawl import pipelines
 from pawl.cli.progress import ProgressPrinter
+from pawl.components.errors import PawlError
+from pawl.components.storage.branching import as_ranges
 from pawl.infra.local_server import LOOPBACK
 from pawl.infra.mlflow_server import MLFLOW_PORT, external_mlflow_ui
 from pawl.infra.prefect_server import PREFECT_PORT, external_prefect_ui
+from pawl.infra.stop import handling_signals
 from pawl.pipelines.inspecting import before_and_after
 from pawl.pipelines.scoring import scored_rows
 
 
 def train(arguments: Namespace) -> None:
-    run = pipelines.train(arguments.recipe, *arguments.overrides, run_dir=arguments.run_dir, listener=ProgressPrinter())
-    print()
-    if pair := before_and_after(run):
-        print(f"The held-out prompt that gained most: {_shortened(pair[0]['prompt'])}")
-        for label, row in zip(("before", "after"), pair, strict=True):
-            print(f"  {label:6} (reward {row['reward']:g}): {_shortened(row['completion'])}")
-        print()
-    _print_status(run)
-    for name, external, port in (
-        ("Prefect", external_prefect_ui(), PREFECT_PORT),
-        ("MLflow", external_mlflow_ui(), MLFLOW_PORT),
-    ):
-        print(f"{name + ' UI:':13}{external or f'run `pawl ui`, which serves it at http://{LOOPBACK}:{port}'}")
+    places = {"run_dir": arguments.run_dir, "output": arguments.output}
+    _print_result(pipelines.train(arguments.recipe, *arguments.overrides, **places, listener=ProgressPrinter()))
+
+
+def fork(arguments: Namespace) -> None:
+    options = {name: getattr(arguments, name) for name in ("at_step", "from_stage", "run_dir")}
+    _print_result(pipelines.fork(arguments.directory, *arguments.overrides, **options, listener=ProgressPrinter()))
+
+
+def evaluate(arguments: Namespace) -> None:
+    metrics = pipelines.evaluate(arguments.recipe, *arguments.overrides, model=arguments.model, output=arguments.output)
+    print(json.dumps(metrics, indent=2))
+
+
+def verify(arguments: Namespace) -> None:
+    options = {"step": arguments.step, "replay": not arguments.no_replay}
+    listener = partial(print, file=sys.stderr)
+    result = pipelines.verify(arguments.directory, *arguments.overrides, **options, listener=listener)
+    if arguments.json:
+        print(json.dumps(result, indent=2))
+    if result["faults"]:
+        raise PawlError("\n  ".join([f"{arguments.directory} does not verify:", *result["faults"]]))
+    if not arguments.json:
+        print("Every file matches its hash.")
+        if result["replayed_step"]:
+            print(f"Step {result['replayed_step']} reproduces bit for bit: {', '.join(result['compared'])}.")
+
+
+def serve(arguments: Namespace) -> None:
+    overrides = [word for word in arguments.overrides if "=" in word and not Path(word).is_file()]
+    recipes = [word for word in arguments.overrides if word not in overrides]
+    with contextlib.suppress(KeyboardInterrupt), handling_signals():
+        pipelines.serve(*recipes, overrides=overrides, cron=arguments.cron, listener=ProgressPrinter())
+
+
+def init(arguments: Namespace) -> None:
+    print(f"Made {', '.join(pipelines.init(arguments.directory))} in {Path(arguments.directory).absolute()}.")
+    print("Run `dvc repro` there to prepare, train and evaluate. Then put your own rows in data/raw.jsonl.")
 
 
 def check(arguments: Namespace) -> None:
@@ -52,7 +83,7 @@ def score(arguments: Namespace) -> None:
 
 
 def status(arguments: Namespace) -> None:
-    run = pipelines.status(arguments.run_dir)
+    run = pipelines.status(arguments.directory)
     if arguments.json:
         print(json.dumps(run, indent=2))
     else:
@@ -60,12 +91,26 @@ def status(arguments: Namespace) -> None:
 
 
 def ui(arguments: Namespace) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     print("Starting the servers...", flush=True)
-    with contextlib.suppress(KeyboardInterrupt), pipelines.ui() as addresses:
+    with contextlib.suppress(KeyboardInterrupt), handling_signals(), pipelines.ui() as addresses:
         print(f"Prefect: {addresses.prefect}\nMLflow:  {addresses.mlflow}\nPress Ctrl-C to stop.", flush=True)
         while True:
             signal.pause()
+
+
+def _print_result(run: dict[str, Any]) -> None:
+    print()
+    if pair := before_and_after(run):
+        print(f"The held-out prompt that gained most: {_shortened(pair[0]['prompt'])}")
+        for label, row in zip(("before", "after"), pair, strict=True):
+            print(f"  {label:6} (reward {row['reward']:g}): {_shortened(row['completion'])}")
+        print()
+    _print_status(run)
+    for name, external, port in (
+        ("Prefect", external_prefect_ui(), PREFECT_PORT),
+        ("MLflow", external_mlflow_ui(), MLFLOW_PORT),
+    ):
+        print(f"{name + ' UI:':13}{external or f'run `pawl ui`, which serves it at http://{LOOPBACK}:{port}'}")
 
 
 def _print_status(run: dict[str, Any]) -> None:
@@ -79,6 +124,9 @@ def _print_status(run: dict[str, Any]) -> None:
         ends = points[:1] + points[1:][-1:]
         print("Validation:  " + " -> ".join(f"{point['accuracy']:.3f} (step {point['step']})" for point in ends))
     print(f"Checkpoints: {', '.join(f'step {step}' for step in run['checkpoints']) or 'none'}")
+    print(f"Can fork at: {as_ranges(run['fork_steps'])}")
+    if run["parent"]:
+        print(f"Forked from: {run['parent']['run_dir']} at step {run['parent']['step']}")
     if run["model"]:
         print(f"Model:       {run['model']}")
 
@@ -89,4 +137,7 @@ def _shortened(text: str, limit: int = 400) -> str:
     return line if len(line) <= limit else f"{line[: limit // 2]} [...] {line[-limit // 2 :]}"
 
 
-COMMANDS: dict[str, Callable[[Namespace], None]] = {f.__name__: f for f in (train, check, score, status, ui)}
+COMMANDS: dict[str, Callable[[Namespace], None]] = {
+    "eval": evaluate,
+    **{f.__name__: f for f in (train, check, score, status, ui, fork, verify, serve, init)},
+}

@@ -6,8 +6,10 @@ import sys
 from collections.abc import Sequence
 
 from pawl.components.errors import InputError, PawlError, RunStoppedError
+from pawl.components.handles import STAGES
 
 _RECIPE_HELP = "a YAML file, or a shipped recipe: quickstart, gsm8k"
+_RUN_DIR_HELP = "where the run keeps everything (default: runs/RECIPE); {hash} stands for a hash of its inputs"
 _EXIT_STATUSES = "exit status: 0 done, 1 failed, 2 bad input, 75 stopped early and can continue"
 
 
@@ -23,16 +25,34 @@ def build_parser() -> argparse.ArgumentParser:
     score = command("score", "grade rows that hold a completion, printing a line for each")
     status = command("status", "show where a run stands")
     command("ui", "serve the web pages that show your runs, until interrupted")
+    evaluate = command("eval", "score a model on a recipe's validation rows")
+    fork = command("fork", "train a new run that branches off another")
+    verify = command("verify", "check a run's files against their hashes, and repeat one of its steps")
+    serve = command("serve", "serve recipes as deployments to start, retry and schedule, until interrupted")
+    init = command("init", "make a project with a recipe, a reward and a pipeline for `dvc repro`")
 
-    for taker in (train, check, score):
+    for taker in (train, check, score, evaluate):
         taker.add_argument("recipe", metavar="RECIPE", help=_RECIPE_HELP)
-        if taker is score:
-            taker.add_argument("file", metavar="FILE", help='JSONL rows, each with a "completion"')
+    score.add_argument("file", metavar="FILE", help='JSONL rows, each with a "completion"')
+    for taker in (status, fork, verify):
+        taker.add_argument("directory", metavar="DIR", help="a run directory")
+    for taker in (train, check, score, evaluate, fork, verify):
         taker.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as train.steps=20")
-    train.add_argument("--run-dir", metavar="DIR", help="where the run keeps everything (default: runs/RECIPE)")
+    train.add_argument("--run-dir", metavar="DIR", help=_RUN_DIR_HELP)
+    train.add_argument("--output", metavar="DIR", help="a new folder to copy the final model to")
     check.add_argument("--recipe-only", action="store_true", help="open no model and no data")
-    status.add_argument("run_dir", metavar="DIR", help="a run directory")
-    for taker in (check, status):
+    evaluate.add_argument("--model", help="a folder or Hub id (default: the recipe's)")
+    evaluate.add_argument("--output", metavar="FILE", help="also write the JSON here")
+    fork.add_argument("--at-step", metavar="N", type=int, help="the last step that the fork shares")
+    fork.add_argument("--from-stage", choices=STAGES, help="do the next step again from here, even if it is valid")
+    fork.add_argument("--run-dir", metavar="DIR", help="the fork's directory (default: beside its parent)")
+    replay = verify.add_mutually_exclusive_group()
+    replay.add_argument("--step", metavar="N", type=int, help="the step to repeat (default: the newest checkpoint's)")
+    replay.add_argument("--no-replay", action="store_true", help="check the hashes only")
+    serve.add_argument("overrides", metavar="RECIPE", nargs="+", help=f"{_RECIPE_HELP}; key=value applies to all")
+    serve.add_argument("--cron", help="when to look for new data and retrain, in UTC, such as '0 2 * * *'")
+    init.add_argument("directory", metavar="DIR", nargs="?", default=".", help="default: the current folder")
+    for taker in (check, status, verify):
         taker.add_argument("--json", action="store_true", help="print JSON")
     return parser
 

@@ -37,7 +37,7 @@ def build_algorithm(recipe: Recipe) -> Algorithm:
     if settings.kl_coef:
         queries[REFERENCE_LOGPROBS] = LogprobQuery("reference", Sampling(rollout.temperature))
     loss = ClippedLoss(settings.loss, settings.kl_coef, settings.kl)
-    return Algorithm(queries, partial(_group_relative, settings.advantage), loss)
+    return Algorithm(queries if recipe.mode == "train" else {}, partial(_group_relative, settings.advantage), loss)
 
 
 def _group_relative(settings: AdvantageSettings, samples: Sequence[Sample], device: torch.device) -> list[np.ndarray]:

@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Literal, get_args
 
 Metrics = dict[str, float | None]  # None stands for a value that is not finite.
+Stage = Literal["generate", "score", "logprob", "advantage", "pack", "train"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from pawl.components.data.prompts import PromptSet, scan_prompts
 from pawl.components.data.rendering import Renderer
-from pawl.components.data.tables import open_table
+from pawl.components.data.tables import RepositoryReader, open_table
 from pawl.components.environments.grader import Grader
 from pawl.components.errors import InputError
 from pawl.components.handles import Progress
 from pawl.components.models.files import ModelInfo, inspect_model
 from pawl.components.recipe.rules import idle_settings
-from pawl.components.recipe.schema import Recipe
+from pawl.components.recipe.schema import PythonSettings, Recipe
 from pawl.components.rollout import RolloutSpec
 from pawl.components.seeds import derive_seed
 
@@ -22,7 +22,12 @@ class Inputs:
     model: ModelInfo
     train: PromptSet
     validation: PromptSet | None
-    reward_code: str | None  # A hash of the user's reward file.
+    reward_code: str | None  # A hash of the user's reward file and the modules beside it that it imports.
+
+    @property
+    def reward_name(self) -> str:
+        environment = self.recipe.environment
+        return environment.function.rpartition(":")[2] if isinstance(environment, PythonSettings) else environment.type
 
     def draw_limit(self) -> int:
         epochs = self.recipe.train.epochs
@@ -67,11 +72,11 @@ class Inputs:
         return notes
 
 
-def open_inputs(recipe: Recipe) -> Inputs:
+def open_inputs(recipe: Recipe, read_repository: RepositoryReader | None = None) -> Inputs:
     """The cheap checks come first, so that a mistyped file name is reported at once."""
     data, new_tokens = recipe.data, recipe.rollout.max_new_tokens
-    train_table = open_table(data.train, held_out=False)
-    validation_table = open_table(data.validation, held_out=True) if data.validation else None
+    train_table = open_table(data.train, False, read_repository)
+    validation_table = open_table(data.validation, True, read_repository) if data.validation else None
     with Grader(recipe) as grader:
         reward_code = grader.code_digest
     model, tokenizer = inspect_model(recipe.model)

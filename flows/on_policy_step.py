@@ -1,8 +1,7 @@
 """The one on-policy step. Algorithms differ in the parts that the tasks are given, not in this flow."""
 
-from prefect import flow
-
 from pawl.components.handles import Progress, RunHandle
+from pawl.flows.run_flow import run_flow
 from pawl.infra.session import Session
 from pawl.tasks.advantage import advantage
 from pawl.tasks.checkpoint import checkpoint
@@ -16,7 +15,7 @@ from pawl.tasks.train import train
 from pawl.tasks.validate import validate
 
 
-@flow(name="on-policy-step", flow_run_name="step-{step}", validate_parameters=False, persist_result=False)
+@run_flow("on-policy-step", "step-{step}")
 def on_policy_step(run: RunHandle, step: int, progress: Progress) -> Progress:
     session = Session.of(run)
 

@@ -1,16 +1,20 @@
 """A server on loopback that runs for as long as any Pawl process uses it.
 
-Users hold a shared lock. The last to leave stops the server, and if all are killed its supervisor does.
+Users hold a shared lock. The last to leave stops the server, and if all are killed its supervisor does. If the
+server dies, a user starts it again on the same port.
 """
 
+import contextlib
+import http.client
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +24,7 @@ from pawl.infra.supervisor import CHANGE_LOCK, RUNNING_LOCK, USERS_LOCK
 
 LOOPBACK = "127.0.0.1"
 _START_SECONDS = 300
+_TRIES = 5  # Starts in a row after which it never answered.
 
 
 @dataclass(frozen=True)
@@ -42,38 +47,64 @@ class LocalServer:
     def __enter__(self) -> "LocalServer":
         self._folder.mkdir(parents=True, exist_ok=True)
         with locks.lock(self._folder / CHANGE_LOCK):
+            has_users = locks.is_locked(self._folder / USERS_LOCK)
             self._membership = locks.lock(self._folder / USERS_LOCK, shared=True)
-            self._start_if_absent()
-            self.url = f"http://{LOOPBACK}:{self._record()['port']}"
+            if not has_users:  # Otherwise they keep it running, at the address that they know.
+                self._start_if_absent([self._usual_port, *[0] * 20])
+            self._port = self._record()["port"]
+        self.url = f"http://{LOOPBACK}:{self._port}"
+        self._leaving = threading.Event()
+        self._keeper = threading.Thread(target=self._keep_running, name=f"pawl-{self._name}", daemon=True)
+        self._keeper.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._leaving.set()
+        self._keeper.join()
         with locks.lock(self._folder / CHANGE_LOCK):
             self._membership.close()
             if not locks.is_locked(self._folder / USERS_LOCK) and locks.is_locked(self._folder / RUNNING_LOCK):
-                os.kill(self._record()["supervisor"], signal.SIGTERM)
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self._record()["supervisor"], signal.SIGTERM)
                 locks.lock(self._folder / RUNNING_LOCK).close()
                 if self._supervisor is not None:
                     self._supervisor.wait()
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
-        while time.monotonic() < deadline and locks.is_locked(self._folder / RUNNING_LOCK):
-            try:
-                urllib.request.urlopen(self.url + self._health_path, timeout=10).close()
-                return
-            except OSError:
-                time.sleep(0.1)
-        raise PawlError(f"The local {self._name} server did not start. Its log is {self._folder / 'server.log'}.")
+        while not self._answers():
+            if time.monotonic() > deadline or not self._keeper.is_alive():
+                log = self._folder / "server.log"
+                raise PawlError(f"The local {self._name} server did not start. Its log is {log}.")
+            time.sleep(0.1)
+
+    def _answers(self) -> bool:
+        try:
+            urllib.request.urlopen(self.url + self._health_path, timeout=10).close()
+        except (OSError, http.client.HTTPException):
+            return False
+        return True
+
+    def _keep_running(self) -> None:
+        tries = 0
+        while not self._leaving.wait(0.5):
+            with locks.lock(self._folder / CHANGE_LOCK):
+                if not locks.is_locked(self._folder / RUNNING_LOCK):
+                    if (tries := tries + 1) > _TRIES:
+                        return
+                    with contextlib.suppress(PawlError, OSError):
+                        self._start_if_absent([self._port], "a")
+            if tries and self._answers():
+                tries = 0
 
     def _record(self) -> dict[str, int]:
         return files.read_record(self._folder / "server.json") or {}
 
-    def _start_if_absent(self) -> None:
+    def _start_if_absent(self, ports: Sequence[int], log_mode: str = "w") -> None:
         running = locks.try_lock(self._folder / RUNNING_LOCK)
         if running is None:
             return
-        with running, _claim_port(self._usual_port) as claim, (self._folder / "server.log").open("w") as log:
+        with running, _claim_port(ports) as claim, (self._folder / "server.log").open(log_mode) as log:
             port = claim.getsockname()[1]
             launch = self._launch(port)
             self._supervisor = subprocess.Popen(
@@ -89,9 +120,17 @@ class LocalServer:
             files.write_record(self._folder / "server.json", {"port": port, "supervisor": self._supervisor.pid})
 
 
-def _claim_port(usual: int) -> socket.socket:
+def running_url(folder: Path) -> str | None:
+    if not (folder / CHANGE_LOCK).exists():
+        return None
+    with locks.lock(folder / CHANGE_LOCK):
+        record = files.read_record(folder / "server.json") if locks.is_locked(folder / RUNNING_LOCK) else None
+    return f"http://{LOOPBACK}:{record['port']}" if record else None
+
+
+def _claim_port(ports: Sequence[int]) -> socket.socket:
     """A server takes seconds to bind its port. Holding the same UDP port keeps other Pawl homes off it meanwhile."""
-    for wanted in (usual, *[0] * 20):
+    for wanted in ports:
         claim = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
         try:
             with socket.create_server((LOOPBACK, wanted)) as probe:

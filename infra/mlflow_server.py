@@ -3,9 +3,10 @@
 import os
 import sys
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from pawl.infra.environment import NO_TELEMETRY, pawl_home
-from pawl.infra.local_server import LOOPBACK, Launch, LocalServer
+from pawl.infra.local_server import LOOPBACK, Launch, LocalServer, running_url
 
 MLFLOW_PORT = 5000
 
@@ -20,6 +21,13 @@ def tracking_uri() -> str:
 
 def external_mlflow_ui() -> str | None:
     return tracking_uri() if tracking_uri().startswith(("http://", "https://")) else None
+
+
+def mlflow_ui() -> str:
+    """Where the UI is, or will be once `pawl ui` runs."""
+    if external := external_mlflow_ui():
+        return urlsplit(external)._replace(netloc=urlsplit(external).netloc.rpartition("@")[2]).geturl().rstrip("/")
+    return running_url(mlflow_folder()) or f"http://{LOOPBACK}:{MLFLOW_PORT}"
 
 
 def local_mlflow() -> LocalServer:

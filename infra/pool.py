@@ -1,17 +1,26 @@
 """A group of workers of one kind, as Ray actors in a placement group, called by their own typed methods."""
 
 import os
+import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import as_completed
+from concurrent.futures import FIRST_EXCEPTION, wait
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from pawl.components.errors import OutOfMemoryError, PawlError
+from pawl.components.errors import OutOfMemoryError, PawlError, WorkerLostError
+from pawl.components.storage import locks
 from pawl.infra import memory
 from pawl.infra.environment import NO_TELEMETRY
+from pawl.infra.stop import Stop
+
+_POLL_SECONDS = 0.1
+_PROBE_SECONDS = 3
+_EXIT_SECONDS = 300
 
 Worker = TypeVar("Worker")
 Result = TypeVar("Result")
@@ -21,8 +30,9 @@ Arguments = ParamSpec("Arguments")
 class Host:
     """The actor. It holds any worker, so that workers are plain classes that also run without Ray."""
 
-    def __init__(self) -> None:
+    def __init__(self, presence_lock: Path) -> None:
         os.environ.update(NO_TELEMETRY)
+        self._presence = locks.lock(presence_lock, shared=True) if presence_lock.parent.is_dir() else None
 
     def start(self, kind: Callable[..., Any], *args: Any) -> None:
         self._worker = self._guarded(kind, *args)
@@ -44,29 +54,63 @@ class Host:
             raise
 
 
+@dataclass(frozen=True)
+class Site:
+    """What a run's pools have in common."""
+
+    group: PlacementGroup
+    folder: Path  # For the locks by which workers show that they are alive.
+    stop: Stop
+
+
 class Pool(Generic[Worker]):
-    def __init__(
-        self, name: str, group: PlacementGroup, bundles: Sequence[int], gpus: float = 0, python: str | None = None
-    ) -> None:
+    def __init__(self, name: str, site: Site, bundles: Sequence[int], gpus: float = 0, python: str | None = None):
         """`gpus` is each worker's share of its bundle's GPU, and `python` an interpreter other than the driver's."""
         self.name = name
-        host = ray.remote(Host)
-        self._actors: list[Any] = [
-            host.options(
-                num_cpus=0,  # The bundle reserves the cores, and its workers take turns on them.
-                num_gpus=gpus,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
-                runtime_env={"py_executable": python} if python else None,
-            ).remote()
+        self._site = site
+        self._presence_lock = site.folder / f".{name}s.lock"
+        self._host: Any = ray.remote(type(f"Pawl{name.title()}", (Host,), {}))  # The name that `ps` and Ray show.
+        self._options = [
+            {
+                "num_cpus": 0,  # The bundle reserves the cores, and its workers take turns on them.
+                "num_gpus": gpus,
+                "scheduling_strategy": PlacementGroupSchedulingStrategy(site.group, bundle),
+                "runtime_env": {"py_executable": python} if python else None,
+            }
             for bundle in bundles
         ]
+        self._actors: list[Any] = []
 
     def __len__(self) -> int:
-        return len(self._actors)
+        return len(self._options)
+
+    @property
+    def is_up(self) -> bool:
+        return bool(self._actors)
 
     def start(self, kind: Callable[..., Worker], *args: Any) -> list[Any]:
-        """Begin building `kind(rank, size, *args)` in every actor. Pass the result to `wait`."""
+        """Begin building `kind(rank, size, *args)` in new actors. Pass the result to `wait`."""
+        self._actors = [self._host.options(**options).remote(self._presence_lock) for options in self._options]
         return [actor.start.remote(kind, rank, len(self), *args) for rank, actor in enumerate(self._actors)]
+
+    def stop(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+        self._actors = []
+
+    def wait_until_gone(self) -> None:
+        """A worker that was stopped, or whose driver was killed, may still be writing for a moment."""
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while locks.is_locked(self._presence_lock):
+            if time.monotonic() > deadline:
+                raise PawlError(f"An earlier {self.name} of this run has not exited: it holds {self._presence_lock}.")
+            self._site.stop.poll()
+            time.sleep(_POLL_SECONDS)
+
+    def has_lost_a_worker(self) -> bool:
+        """A worker that is too busy to answer is alive."""
+        answered, _ = wait([actor.take_peak.remote().future() for actor in self._actors], _PROBE_SECONDS)
+        return any(future.exception() for future in answered)
 
     def call(
         self,
@@ -96,11 +140,14 @@ class Pool(Generic[Worker]):
     def wait(self, references: list[Any], function: Callable[..., Any]) -> list[Any]:
         """Raises the first failure at once, since the other ranks may be waiting for the failed one."""
         try:
-            # Waiting inside Ray's own C++ would mangle the exception that a SIGTERM handler raises.
             futures = [reference.future() for reference in references]
-            for future in as_completed(futures):
-                future.result()
-            return [future.result() for future in futures]
+            while True:
+                done, pending = wait(futures, _POLL_SECONDS, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+                if not pending:
+                    return [future.result() for future in futures]
+                self._site.stop.poll()
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, PawlError):
                 raise error.cause from None
@@ -108,11 +155,7 @@ class Pool(Generic[Worker]):
         except ray.exceptions.OutOfMemoryError as error:
             raise OutOfMemoryError(memory.memory_message(function)) from error
         except ray.exceptions.RayActorError as error:
-            raise PawlError(
-                f"A worker of the {self.name} pool died. The same command continues the run. "
+            raise WorkerLostError(
+                f"A worker of the {self.name} pool died. "
                 f"If the system killed it for its memory use: {memory.memory_message(function)}"
             ) from error
-
-    def stop(self) -> None:
-        for actor in self._actors:
-            ray.kill(actor)

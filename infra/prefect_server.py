@@ -10,8 +10,8 @@ from pawl.infra.environment import NO_TELEMETRY, pawl_home
 from pawl.infra.local_server import LOOPBACK, Launch, LocalServer
 
 PREFECT_PORT = 4200
-# These poll the database for deployments, workers and automations, which a local run does not have.
-_IDLE_SERVICES = ("SCHEDULER", "LATE_RUNS", "FOREMAN", "PAUSE_EXPIRATIONS", "REPOSSESSOR", "TRIGGERS")
+# These poll the database for things that neither a run nor a served deployment has.
+_IDLE_SERVICES = ("LATE_RUNS", "FOREMAN", "PAUSE_EXPIRATIONS", "REPOSSESSOR", "TRIGGERS")
 _RECORDING_SECONDS = 15
 
 
@@ -58,12 +58,14 @@ def reporting_to(server: LocalServer | None) -> Iterator[str]:
     api_url = f"{server.url}/api" if server else os.environ["PREFECT_API_URL"]
     with temporary_settings({PREFECT_API_URL: api_url}):
         try:
-            with get_client(sync_client=True) as client:
-                client.hello()
+            if server is None:
+                with get_client(sync_client=True) as client:
+                    client.hello()
         except Exception as error:
             raise InputError(f"PREFECT_API_URL: no Prefect server answers there ({brief(error)})") from None
         try:
             yield server.url if server else str(external_prefect_ui())
         finally:
-            EventsWorker.drain_all(timeout=_RECORDING_SECONDS)
-            APILogWorker.drain_all(timeout=_RECORDING_SECONDS)
+            if server is not None:  # It may be about to stop.
+                EventsWorker.drain_all(timeout=_RECORDING_SECONDS)
+                APILogWorker.drain_all(timeout=_RECORDING_SECONDS)

@@ -1,24 +1,38 @@
 """The live side of a run. Tasks are given a handle, and look its session up here."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
 from pawl.components.algorithm import build_algorithm
-from pawl.components.handles import Listener, Progress, RunHandle
+from pawl.components.handles import Batch, Listener, Progress, RunHandle
 from pawl.components.inputs import Inputs
+from pawl.components.recipe.load import load_recipe
+from pawl.components.recipe.schema import Recipe
 from pawl.components.storage.run_directory import RunDirectory
+from pawl.infra.flow_runs import FlowRuns
 from pawl.infra.meter import Meter
-from pawl.infra.pools import Pools, open_pools
+from pawl.infra.pools import Pools, reserve_pools
+from pawl.infra.saver import Saver
+from pawl.infra.stop import Stop
 from pawl.infra.tracking.tracker import Tracker
-from pawl.infra.workers.trainer import TrainerWorker
+from pawl.infra.watch import Watch
 
 
 class Session:
     _open: ClassVar[dict[RunHandle, "Session"]] = {}
     pools: Pools
+    saver: Saver
 
-    def __init__(self, inputs: Inputs, directory: RunDirectory, tracker: Tracker, listener: Listener) -> None:
+    def __init__(
+        self,
+        inputs: Inputs,
+        directory: RunDirectory,
+        tracker: Tracker,
+        listener: Listener,
+        mirror: Callable[[], None],
+        began: float,
+    ) -> None:
         self.inputs = inputs
         self.recipe = inputs.recipe
         self.algorithm = build_algorithm(inputs.recipe)
@@ -26,10 +40,16 @@ class Session:
         self.journal = directory.journal
         self.tracker = tracker
         self.tell = listener
+        self.mirror = mirror
         self.meter = Meter()
-        self.origin = (directory.lineage() or {})["hashes"]  # Part of journal keys, in place of weights' bytes.
+        self.stop = Stop()
+        self.watch = Watch(inputs.recipe, directory, self.stop, began)
+        self.flow_runs = FlowRuns(directory, self.stop)
         self.total_steps: int = directory.state()["total_steps"]
-        self.last_finished_step = directory.metrics.reopen()
+        self.last_finished_step = directory.metrics.last_step()
+        lineage = directory.lineage()
+        self.origin = lineage["hashes"]["model"]  # Part of journal keys, in place of the weights' bytes.
+        self._inherited = [(x["through_step"], load_recipe(x["recipe"])) for x in lineage.get("earlier_recipes", [])]
 
     @classmethod
     def of(cls, run: RunHandle) -> "Session":
@@ -45,27 +65,27 @@ class Session:
             del self._open[run]
 
     @contextmanager
-    def workers(self) -> Iterator[Progress]:
-        """Start the pools and bring the trainer to the newest checkpoint. Yields where that leaves the run."""
-        with open_pools(self.inputs, self.directory.path, self.tell) as self.pools:
-            trainers, placement = self.pools.trainers(), self.pools.placement
-            info = trainers.call_first(TrainerWorker.describe)
-            self.tell(
-                f"Workers: {len(trainers)} trainer, {len(placement.engines)} engine and {len(placement.graders)} "
-                f"grader, on {info.device} in {info.precision}."
-            )
-            if info.slow_reason:
-                self.tell(f"This model takes a slower path that shares no prefixes, because {info.slow_reason}.")
-            progress = self.directory.recovery_point(self.last_finished_step)
-            if progress.step:
-                self.tell(f"Continuing from the checkpoint of step {progress.step}.")
-                trainers.call(TrainerWorker.load, self.directory.checkpoints.path(progress.step))
-            self.meter.restart()
-            yield progress
+    def devices(self) -> Iterator[None]:
+        with reserve_pools(self.inputs, self.directory.path, self.stop, self.tell) as self.pools:
+            self.saver = Saver(self.directory, self.pools.trainer_pool, self.recipe.checkpoint)
+            yield
+
+    def recipe_at(self, step: int) -> Recipe:
+        """A fork replays the steps that it inherited with the maths that first trained them."""
+        return next((recipe for through, recipe in self._inherited if step <= through), self.recipe)
+
+    def batches_to_replay(self, progress: Progress) -> Iterator[Batch]:
+        """Of the finished steps after `progress`. One that only collected matters only if it is the last."""
+        for step in range(progress.step + 1, self.last_finished_step + 1):
+            record = self.journal.trained(step)
+            assert record is not None
+            if record.updates or step == self.last_finished_step:
+                yield record.trained.batch
 
     def validates(self, step: int) -> bool:
         due = step % self.recipe.validation.every == 0 or step == self.total_steps
         return due and self.inputs.validation is not None and step > self.last_finished_step
 
     def saves(self, step: int) -> bool:
-        return step % self.recipe.checkpoint.every == 0 or step == self.total_steps
+        due = step % self.recipe.checkpoint.every == 0 or step == self.total_steps
+        return due and self.recipe.mode == "train"

@@ -1,6 +1,7 @@
 """Runs a local server until it is told to stop or has no users left: `supervisor FOLDER COMMAND...`."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import subprocess
@@ -14,12 +15,19 @@ CHANGE_LOCK = "change.lock"  # Held while joining, leaving, starting or stopping
 USERS_LOCK = "users.lock"  # Shared by the processes that use the server.
 RUNNING_LOCK = "running.lock"  # Held by the supervisor.
 _STOP_SECONDS = 20
+_PR_SET_PDEATHSIG = 1
+
+
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def supervise(folder: Path, command: list[str]) -> None:
     told_to_stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: told_to_stop.set())
-    server = subprocess.Popen(command, process_group=0)
+    server = subprocess.Popen(
+        command, process_group=0, preexec_fn=_die_with_parent if sys.platform == "linux" else None
+    )
     try:
         while not told_to_stop.wait(1) and server.poll() is None:
             change = locks.try_lock(folder / CHANGE_LOCK)

@@ -10,7 +10,9 @@ from pawl.components.handles import Progress
 from pawl.components.inputs import Inputs, open_inputs
 from pawl.components.recipe.keys import as_mapping
 from pawl.components.recipe.schema import Recipe
+from pawl.infra.dvc_data import read_repository
 from pawl.infra.environment import prepare_environment
+from pawl.infra.mirror import require_mirror_package
 from pawl.infra.placement import Hardware, plan_placement
 from pawl.infra.tracking.tracker import require_sink_packages
 from pawl.pipelines.recipe_source import RecipeSource, resolve_recipe
@@ -38,7 +40,9 @@ def check(recipe: RecipeSource, *overrides: str, recipe_only: bool = False) -> d
 
 def checked_inputs(recipe: Recipe) -> Inputs:
     require_sink_packages(recipe.logging)
-    inputs = open_inputs(recipe)
+    if recipe.checkpoint.mirror:
+        require_mirror_package()
+    inputs = open_inputs(recipe, read_repository)
     ray = sys.modules.get("ray")
     if not os.environ.get("RAY_ADDRESS") and not (ray and ray.is_initialized()):  # The workers will run here.
         import torch

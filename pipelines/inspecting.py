@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pawl.components.errors import InputError
 from pawl.components.records import Row
+from pawl.components.storage.branching import steps_within_reach
 from pawl.components.storage.run_directory import RunDirectory
 from pawl.infra.environment import prepare_environment
 from pawl.infra.mlflow_server import external_mlflow_ui, local_mlflow
@@ -18,9 +18,7 @@ from pawl.infra.prefect_server import external_prefect_ui, local_prefect
 
 def status(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
     """Where a run stands, read from its directory alone. `state` is running, finished, failed or stopped."""
-    directory = RunDirectory(Path(run_dir))
-    if directory.lineage() is None:
-        raise InputError(f"{run_dir} is not a run directory: it has no lineage.json")
+    directory = RunDirectory.existing(Path(run_dir))
     notes, lines = directory.state(), directory.metrics.read()
     if directory.is_in_use():
         state = "running"
@@ -38,8 +36,10 @@ def status(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
             for line in lines
             if "validation/accuracy" in line
         ],
-        "checkpoints": [progress.step for progress in directory.checkpoints.complete()],
-        "model": str(directory.model_folder) if directory.is_finished() else None,
+        "checkpoints": directory.checkpoints.complete(),
+        "fork_steps": steps_within_reach(directory),
+        "parent": directory.lineage().get("parent"),
+        "model": str(directory.model_folder) if directory.is_finished() and directory.model_folder.is_dir() else None,
     }
 
 
@@ -58,6 +58,7 @@ def before_and_after(run: dict[str, Any]) -> tuple[Row, Row] | None:
 class Addresses:
     prefect: str
     mlflow: str
+    prefect_api: str
 
 
 @contextmanager
@@ -72,4 +73,4 @@ def ui() -> Iterator[Addresses]:
             urls.append(external or started[-1].url)
         for server in started:
             server.wait_until_ready()
-        yield Addresses(*urls)
+        yield Addresses(urls[0], urls[1], os.environ.get("PREFECT_API_URL") or f"{urls[0]}/api")

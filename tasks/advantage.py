@@ -13,5 +13,5 @@ def advantage(run: RunHandle, batch: Batch) -> Batch:
     with session.meter.stage("advantage", session.pools.trainer_pool):
         if session.journal.result(entry) is None:
             session.pools.trainers().call_first(TrainerWorker.advantage, entry, batch)
-            session.journal.finish(entry)
+            session.journal.finish(entry, batch)
     return batch.extended(entry)

@@ -14,13 +14,20 @@ def generate(run: RunHandle, progress: Progress) -> Batch:
     shuffle_seed = session.recipe.seed if session.recipe.data.shuffle else None
     prompts = session.inputs.train.draw(session.inputs.next_draws(progress), shuffle_seed)
     with session.meter.stage("generate", session.pools.engine_pool):
-        return sample_prompts(session, progress.step + 1, "generate", prompts, session.inputs.rollout_spec())
+        spec = session.inputs.rollout_spec()
+        return sample_prompts(session, progress.step + 1, "generate", progress.step, prompts, spec)
 
 
-def sample_prompts(session: Session, step: int, name: str, prompts: list[Prompt], spec: RolloutSpec) -> Batch:
-    policy = (session.origin, session.recipe.model.precision, session.pools.engine_version)
-    entry = session.journal.entry(step, name, policy, prompts, spec)
+def sample_prompts(
+    session: Session, step: int, name: str, version: int, prompts: list[Prompt], spec: RolloutSpec
+) -> Batch:
+    """The engines must hold the policy of `version` steps."""
+    entry = session.journal.entry(step, name, (session.origin, session.recipe.model.precision, version), prompts, spec)
+    batch = Batch(step, tuple(prompt.draw for prompt in prompts), (entry,))
     if session.journal.result(entry) is None:
-        session.pools.engines().call(EngineWorker.generate, entry, prompts, spec)
-        session.journal.finish(entry)
-    return Batch(step, tuple(prompt.draw for prompt in prompts), (entry,))
+        with session.stop.interrupting():
+            session.pools.engines().call(EngineWorker.generate, entry, prompts, spec)
+        session.journal.finish(entry, batch)
+    else:
+        session.tell(f"Step {step}: the journal has the result of {name} already.")
+    return batch

@@ -14,9 +14,10 @@ def logprob(run: RunHandle, batch: Batch) -> Batch:
     with session.meter.stage("logprob", session.pools.trainer_pool):
         if not session.algorithm.queries:
             return replace(batch)
-        # Keyed by the samples alone, so that other rewards leave it valid.
-        entry = session.journal.entry(batch.step, "logprob", batch.entries[0], session.algorithm.queries)
+        samples = replace(batch, entries=batch.entries[:1])  # Without their rewards, so that others leave it valid.
+        entry = session.journal.entry(batch.step, "logprob", samples.entries, session.algorithm.queries)
         if session.journal.result(entry) is None:
-            session.pools.trainers().call(TrainerWorker.logprob, entry, batch)
-            session.journal.finish(entry)
+            session.stop.check()
+            session.pools.trainers().call(TrainerWorker.logprob, entry, samples)
+            session.journal.finish(entry, samples)
     return batch.extended(entry)

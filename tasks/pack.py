@@ -9,11 +9,12 @@ from pawl.tasks.stage import stage
 @stage
 def pack(run: RunHandle, batch: Batch) -> PackedBatch:
     session = Session.of(run)
-    journal, trainers = session.journal, session.pools.trainer_pool
-    entry = journal.entry(batch.step, "pack", batch.entries, session.recipe.train, len(trainers))
+    journal, trainers, recipe = session.journal, session.pools.trainer_pool, session.recipe_at(batch.step)
+    layout = session.recipe.train.microbatch_tokens, len(trainers)
+    entry = journal.entry(batch.step, "pack", batch.entries, recipe.mode, recipe.train, layout)
     with session.meter.stage("pack", trainers):
         if journal.result(entry) is None:
             replayed = journal.trained(batch.step)
-            plan = trainers.call_first(TrainerWorker.pack, batch, replayed.updates if replayed else None)
-            journal.finish(entry, {"plan": plan})
+            plan = trainers.call_first(TrainerWorker.pack, batch, recipe, replayed.updates if replayed else None)
+            journal.finish(entry, batch, {"plan": plan})
     return PackedBatch(batch, entry)

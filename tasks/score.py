@@ -1,7 +1,5 @@
 """Grade every sample of a batch."""
 
-from dataclasses import replace
-
 from pawl.components.errors import PawlError
 from pawl.components.handles import Batch, RunHandle
 from pawl.infra.session import Session
@@ -17,19 +15,20 @@ def score(run: RunHandle, batch: Batch) -> Batch:
 
 
 def grade_batch(session: Session, name: str, batch: Batch) -> Batch:
-    environment, data = replace(session.recipe.environment, workers=1), session.recipe.data
-    entry = session.journal.entry(
-        batch.step, name, batch.entries, environment, data.answer_key, session.inputs.reward_code
-    )
+    environment, inputs = session.recipe.environment, session.inputs
+    reward = inputs.reward_name, inputs.reward_code, session.recipe.data.answer_key  # Not where its file is.
+    entry = session.journal.entry(batch.step, name, batch.entries, reward, environment.timeout, environment.on_error)
     if session.journal.result(entry) is None:
-        results = session.pools.graders.call(GraderWorker.score, entry, batch)
+        with session.stop.interrupting():
+            results = session.pools.graders.call(GraderWorker.score, entry, batch)
         total, errors = sum(count for count, _ in results), [error for _, errors in results for error in errors]
-        if len(errors) == total:
-            raise PawlError(
-                f"All {total} gradings of step {batch.step} failed. The first: {errors[0]}\n"
-                "The samples are kept: mend the cause and run the same command."
-            )
         if errors:
-            session.tell(f"{len(errors)} of {total} gradings of step {batch.step} failed. The first: {errors[0]}")
-        session.journal.finish(entry)
+            share = "All" if len(errors) == total else f"{len(errors)} of"
+            message = f"{share} {total} gradings of step {batch.step} failed. The first: {errors[0]}"
+            if len(errors) == total or environment.on_error == "stop":
+                raise PawlError(f"{message}\nThe samples are kept: mend the cause, then run the same command or Retry.")
+            session.tell(message)
+        session.journal.finish(entry, batch)
+    else:
+        session.tell(f"Step {batch.step}: the journal has the result of {name} already.")
     return batch.extended(entry)

@@ -13,20 +13,30 @@ from pawl.tasks.stage import stage
 
 @stage
 def train(run: RunHandle, packed: PackedBatch) -> TrainedStep:
+    """Also replays a journalled step, unless the trainer has been through it."""
     session, batch = Session.of(run), packed.batch
-    with session.meter.stage("train", session.pools.trainer_pool):
-        by_rank = session.pools.trainers().call(TrainerWorker.train, packed)
-    if replayed := session.journal.trained(batch.step):
-        return replayed.trained
+    pools, record = session.pools, session.journal.trained(batch.step)
+    if record and pools.trainer_at == record.trained.progress:
+        return record.trained
+    session.stop.check()
     plan = session.journal.plan(packed)
-    trained = TrainedStep(batch, Progress(batch.step, max(batch.group_ids) + 1), _metrics(plan, by_rank))
-    if skipped := trained.metrics["train/skipped_updates"]:
-        session.tell(f"Step {batch.step}: {skipped} of {len(plan)} updates had a non-finite gradient and were skipped.")
-    session.journal.record_trained(StepRecord(trained, [update for update, _ in plan]))
-    return trained
+    with session.meter.stage("train", pools.trainer_pool):
+        trainers, pools.trainer_at = pools.trainers(), None
+        pools.engine_is_current &= not plan
+        by_rank = trainers.call(TrainerWorker.train, packed, session.recipe_at(batch.step))
+        if record is None:
+            trained = TrainedStep(batch, Progress(batch.step, max(batch.group_ids) + 1), _metrics(plan, by_rank))
+            record = StepRecord(trained, [update for update, _ in plan])
+            session.journal.record_trained(record)
+            if skipped := trained.metrics.get("train/skipped_updates"):
+                session.tell(f"Step {batch.step}: skipped {skipped} of {len(plan)} updates for a non-finite gradient.")
+        pools.trainer_at = record.trained.progress
+    return record.trained
 
 
 def _metrics(plan: Plan, by_rank: list[list[UpdateResult]]) -> Metrics:
+    if not plan:
+        return {}
     tally, updates = Tally(), by_rank[0]
     for results in by_rank:
         for result in results:

@@ -14,6 +14,7 @@ def validate(run: RunHandle, progress: Progress) -> Metrics:
     rows, spec = session.inputs.validation, session.inputs.rollout_spec(held_out=True)
     assert rows is not None
     with session.meter.stage("validate", session.pools.engine_pool):
-        batch = sample_prompts(session, progress.step, "validate-generate", rows.draw(range(len(rows))), spec)
+        prompts = rows.draw(range(len(rows)))
+        batch = sample_prompts(session, progress.step, "validate-generate", progress.step, prompts, spec)
         batch = grade_batch(session, "validate-score", batch)
         return session.pools.graders.call_first(GraderWorker.summarise, batch, held_out=True).metrics

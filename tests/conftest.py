@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,20 +9,18 @@ from pawl.infra.environment import prepare_environment
 # Tests use only servers that they start themselves.
 for name in ("PREFECT_API_URL", "PREFECT_API_KEY", "RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)
-os.environ["WANDB_MODE"] = "offline"
+os.environ.update(WANDB_MODE="offline", AWS_EC2_METADATA_DISABLED="true")
 prepare_environment()
 
 import torch  # noqa: E402
 
-from tests.tiny import save_tiny_model, write_rows  # noqa: E402
+from tests.runs import SETTINGS  # noqa: E402
+from tests.tiny import toy_recipe  # noqa: E402
 
 torch.set_num_threads(1)  # Tiny models gain nothing from more, and idle threads spin against the servers.
 
-TOY_REWARD = '''
-def score(prompt, completion, row):
-    """The toy task: answer with the digit that the prompt ends on."""
-    return completion.count(row["digit"]) / 3
-'''
+# Keeps the browser itself, and anything that a page asks for, on this machine.
+BROWSER_FLAGS = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -40,21 +39,7 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def toy(tmp_path_factory):
-    """A recipe, as a mapping, for a tiny model on a toy task."""
-    folder = tmp_path_factory.mktemp("toy")
-    rows = [{"prompt": f"{letter} {digit}", "digit": digit} for letter in "abcdefghijklm" for digit in "17"]
-    (folder / "reward.py").write_text(TOY_REWARD)
-    return {
-        "model": {"name": str(save_tiny_model(folder / "model", initializer_range=0.02)), "precision": "float32"},
-        "data": {
-            "train": str(write_rows(folder / "train.jsonl", rows[:20])),
-            "validation": str(write_rows(folder / "validation.jsonl", rows[20:])),
-        },
-        "environment": {"type": "python", "function": f"{folder / 'reward.py'}:score"},
-        "rollout": {"prompts_per_step": 4, "samples_per_prompt": 8, "max_new_tokens": 3},
-        "train": {"steps": 4, "optimizer": {"lr": 3e-3}},
-        "resources": {"gpus_per_node": 0},
-    }
+    return toy_recipe(tmp_path_factory.mktemp("toy"))
 
 
 @pytest.fixture
@@ -89,3 +74,27 @@ def cluster():
 
     with ray_cluster(num_cpus=2, num_gpus=2):
         yield
+
+
+@pytest.fixture(scope="session")
+def unbroken(toy, tmp_path_factory, prefect_server, cluster):
+    """The directory of a run with `SETTINGS` that nothing disturbed. Tests change only copies of it."""
+    from pawl import pipelines
+
+    run_dir = tmp_path_factory.mktemp("runs") / "unbroken"
+    pipelines.train(toy, *SETTINGS, run_dir=run_dir)
+    return run_dir
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import expect, sync_playwright
+
+    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+    assert chromium, "install Chromium, or name it in CHROMIUM"
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium, args=BROWSER_FLAGS).new_page()
+        page.set_viewport_size({"width": 1600, "height": 1400})
+        page.set_default_timeout(60_000)
+        yield page

@@ -1,14 +1,20 @@
 """Helpers for tests that run Pawl for real."""
 
+import contextlib
 import json
+import socket
 import subprocess
 import sys
 import time
 
+import psutil
+import torch
 import yaml
 from safetensors.torch import load_file
 
 PAWL = [sys.executable, "-m", "pawl.cli"]
+# Two updates a step and a KL term, so that every stage has work to do. Checkpoints of steps 3, 6 and 7.
+SETTINGS = ("train.steps=7", "train.batch_size=16", "algorithm.kl_coef=0.1", "checkpoint.every=3", "validation.every=2")
 
 
 def write_recipe(folder, recipe):
@@ -39,3 +45,52 @@ def eventually(condition, seconds=120):
         assert time.monotonic() < deadline, "it did not happen in time"
         time.sleep(0.1)
     return value
+
+
+def assert_same_run(run_dir, expected):
+    torch.testing.assert_close(final_weights(run_dir), final_weights(expected), atol=0, rtol=0)
+    assert untimed_metrics(run_dir) == untimed_metrics(expected)
+    for file in (expected / "rollouts").iterdir():
+        assert (run_dir / "rollouts" / file.name).read_text() == file.read_text()
+
+
+def finished_stages(run_dir, stage):
+    """When each journal entry of that stage was finished, by its name."""
+    found = {}
+    with contextlib.suppress(FileNotFoundError):  # The journal of a live run may be pruned meanwhile.
+        for done in run_dir.glob(f"journal/step-*/{stage}-*/done.json"):
+            found[f"{done.parent.parent.name}/{done.parent.name}"] = done.stat().st_mtime_ns
+    return found
+
+
+def descendants(root, sign=""):
+    """The live processes below one of our own whose command line holds `sign`."""
+    found = []
+    with contextlib.suppress(psutil.Error):
+        for process in root.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if sign in " ".join(process.cmdline()) and is_alive(process):
+                    found.append(process)
+    return found
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def flow_runs(server, name):
+    """Of that name, oldest first."""
+    from prefect.client.orchestration import SyncPrefectClient
+    from prefect.client.schemas.filters import FlowRunFilter
+
+    with SyncPrefectClient(f"{server.url}/api") as client:
+        runs = client.read_flow_runs(flow_run_filter=FlowRunFilter(name={"any_": [name]}))
+    return sorted(runs, key=lambda run: run.created)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

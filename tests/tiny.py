@@ -14,6 +14,7 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% if enable_thinking is false %}now {% endif %}{% endif %}"
 )
+TOY_REWARD = "def score(prompt, completion, row):\n    return completion.count(row['digit']) / 3\n"
 
 _IDS = {"vocab_size": VOCAB_SIZE, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": EOS}
 _SMALL = _IDS | {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "initializer_range": 0.15}
@@ -64,3 +65,21 @@ def save_tiny_model(folder, family="llama", **changes):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def toy_recipe(folder, **model_changes):
+    """A recipe, as a mapping, for a tiny model on a toy task: answer with the digit that the prompt ends on."""
+    rows = [{"prompt": f"{letter} {digit}", "digit": digit} for letter in "abcdefghijklm" for digit in "17"]
+    (folder / "reward.py").write_text(TOY_REWARD)
+    model = save_tiny_model(folder / "model", initializer_range=0.02, **model_changes)
+    return {
+        "model": {"name": str(model), "precision": "float32"},
+        "data": {
+            "train": str(write_rows(folder / "train.jsonl", rows[:20])),
+            "validation": str(write_rows(folder / "validation.jsonl", rows[20:])),
+        },
+        "environment": {"type": "python", "function": f"{folder / 'reward.py'}:score"},
+        "rollout": {"prompts_per_step": 4, "samples_per_prompt": 8, "max_new_tokens": 3},
+        "train": {"steps": 4, "optimizer": {"lr": 3e-3}},
+        "resources": {"gpus_per_node": 0},
+    }

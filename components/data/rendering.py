@@ -27,7 +27,7 @@ def apply_template_setting(tokenizer: Any, settings: ModelSettings) -> None:
 
 class Renderer:
     def __init__(self, tokenizer: Any, data: DataSettings, template_kwargs: dict[str, Any]) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._data = data
         self._template_kwargs = template_kwargs
         # A template writes its own special tokens. Plain text gets those that the tokenizer puts before it, and
@@ -45,14 +45,14 @@ class Renderer:
             messages[last] = messages[last] | {"content": content}
         if self._data.system_prompt is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._data.system_prompt})
-        if not self._tokenizer.chat_template:
+        if not self.tokenizer.chat_template:
             return "\n\n".join(message["content"] for message in messages)
         try:
-            return self._tokenizer.apply_chat_template(
+            return self.tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=True, **self._template_kwargs
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the chat template fails on it ({brief(error)})") from None
 
     def encode(self, text: str) -> tuple[int, ...]:
-        return (*self._opening, *self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return (*self._opening, *self.tokenizer.encode(text, add_special_tokens=False, verbose=False))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +25,7 @@ class Table:
     name: str
     texts: Sequence[str]
     line_numbers: Sequence[int] | None = None
+    origin: dict[str, str | None] | None = None  # For rows from a repository: which commit and file they are.
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -54,7 +55,14 @@ class Table:
         return digest.hexdigest()
 
 
-def open_table(source: DataSource, held_out: bool) -> Table:
+RepositoryReader = Callable[[DataSource], Table]
+
+
+def open_table(source: DataSource, held_out: bool, read_repository: RepositoryReader | None = None) -> Table:
+    if source.name is None:
+        if read_repository is None:
+            raise InputError(f"{source.repo}: data in a repository is read through pawl.pipelines")
+        return read_repository(source)
     path = Path(source.name).expanduser()
     if source.name == word_problems.NAME and not path.exists():
         split = source.split or ("validation" if held_out else "train")
@@ -62,7 +70,7 @@ def open_table(source: DataSource, held_out: bool) -> Table:
             raise InputError(f"{source.name} has no subsets, and its splits are {' and '.join(word_problems.SPLITS)}")
         return _table_of(source.name, word_problems.generate(split))
     if not path.exists() and _HUB_ID.fullmatch(source.name) and path.suffix.lower() not in _FILE_SUFFIXES:
-        return _load_from_hub(source, held_out)
+        return _load_from_hub(source.name, source, held_out)
     if source.subset or source.split:
         raise InputError(f"{path}: subset and split are for Hub datasets, not files")
     return read_table(path)
@@ -94,15 +102,15 @@ def _table_of(name: str, rows: Iterable[object]) -> Table:
     return Table(name, texts)
 
 
-def _load_from_hub(source: DataSource, held_out: bool) -> Table:
+def _load_from_hub(name: str, source: DataSource, held_out: bool) -> Table:
     import datasets
 
     try:
-        splits = datasets.load_dataset(source.name, source.subset)
+        splits = datasets.load_dataset(name, source.subset)
     except Exception as error:  # `datasets` raises many types for one fault: it could not get the data.
-        raise InputError(f"{source.name}: no such file, and not loadable from the Hub ({brief(error)})") from None
+        raise InputError(f"{name}: no such file, and not loadable from the Hub ({brief(error)})") from None
     wanted = [source.split] if source.split else ["validation", "test"] if held_out else ["train"]
     for split in wanted:
         if split in splits:
-            return _table_of(f"{source.name} ({split})", splits[split])
-    raise InputError(f"{source.name}: has no split {' or '.join(wanted)}, only {', '.join(splits)}")
+            return _table_of(f"{name} ({split})", splits[split])
+    raise InputError(f"{name}: has no split {' or '.join(wanted)}, only {', '.join(splits)}")

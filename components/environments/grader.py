@@ -13,10 +13,11 @@ from pawl.components.environments.base import Attempt
 from pawl.components.environments.user_function import timed_out
 from pawl.components.errors import InputError, PawlError
 from pawl.components.recipe.schema import Recipe
-from pawl.components.records import Grade
+from pawl.components.records import Annotation, Grade, Group, samples_of
 
 _START_SECONDS = 600
 _BATCH_SIZE = 64
+_TRIES = 3  # A process may be killed from outside. One that dies every time is killed by its input.
 _BATCH_GRACE_SECONDS = 1  # Lets an async function time its own calls out one by one first.
 
 
@@ -39,6 +40,20 @@ class Grader:
         calls = (attempts[start : start + size] for start in range(0, len(attempts), size))
         return [grade for call in calls for grade in self._call(call)]
 
+    def annotate(self, groups: Sequence[Group]) -> dict[str, Annotation]:
+        """A grade for each sample, by its id."""
+        grades = self.grade([Attempt(g.prompt.text, s.completion, g.prompt.row) for g in groups for s in g.samples])
+        exclude = self._recipe.environment.on_error == "exclude"
+        return {
+            sample.id: Annotation(grade=grade, weight=0.0 if grade.error and exclude else None)
+            for sample, grade in zip(samples_of(groups), grades, strict=True)
+        }
+
+    def require_code(self, digest: str | None) -> None:
+        if digest != self.code_digest:
+            self.close()
+            raise PawlError("The reward file was edited while in use. Run the same command to go on with it.")
+
     def close(self) -> None:
         self._connection.close()
         if self._process.returncode is None:
@@ -47,23 +62,22 @@ class Grader:
             self._process.wait()
 
     def _call(self, attempts: Sequence[Attempt]) -> list[Grade]:
-        if self._connection.closed or self._connection.poll():  # Between calls, anything to read means it has died.
-            self.close()
-            if self._start() != self.code_digest:
-                self.close()
-                raise PawlError("The reward file was edited while in use. Run the same command to go on with it.")
         timeout = self._recipe.environment.timeout
-        try:
-            self._connection.send(attempts)
-            if self._connection.poll(timeout + _BATCH_GRACE_SECONDS * self._batched):
-                return self._connection.recv()
-            self.close()
-            return [timed_out(timeout)] * len(attempts)
-        except (EOFError, OSError):
-            self.close()
-            return [Grade(error=f"the grader process died with status {self._process.returncode}")] * len(attempts)
+        for _ in range(_TRIES):
+            if self._connection.closed or self._connection.poll():  # Between calls, anything to read means it died.
+                self.close()
+                self.require_code(self._start())
+            try:
+                self._connection.send(attempts)
+                if self._connection.poll(timeout + _BATCH_GRACE_SECONDS * self._batched):
+                    return self._connection.recv()
+                self.close()
+                return [timed_out(timeout)] * len(attempts)
+            except (EOFError, OSError):
+                self.close()
+        return [Grade(error=f"the grader process died with status {self._process.returncode}")] * len(attempts)
 
-    def _start(self) -> str | None:
+    def _start(self, tries: int = _TRIES) -> str | None:
         """Returns a hash of the user's code, if the environment runs any."""
         ours, theirs = socket.socketpair()
         with theirs:
@@ -79,6 +93,9 @@ class Grader:
             self._connection.send(self._recipe)
             reply = self._connection.recv() if self._connection.poll(_START_SECONDS) else "loading it does not end"
         except (EOFError, OSError):
+            if tries > 1:
+                self.close()
+                return self._start(tries - 1)
             reply = "its process died while loading it"
         if isinstance(reply, str):
             self.close()

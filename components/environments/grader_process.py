@@ -1,10 +1,12 @@
 """The child side of `Grader`: load the environment, then grade until the parent goes away."""
 
 import contextlib
-import hashlib
 import math
+import os
 import signal
 import sys
+import threading
+import time
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -23,8 +25,7 @@ def build_environment(recipe: Recipe) -> tuple[Environment, str | None]:
     """The environment, and a hash of the user's code if it runs any."""
     if isinstance(recipe.environment, PythonSettings):
         environment = FunctionEnvironment(recipe.environment.function, recipe.environment.timeout)
-        source = environment.source_file
-        return environment, hashlib.sha256(Path(source).read_bytes()).hexdigest() if source else None
+        return environment, environment.code_digest
     from pawl.components.environments.maths import MathEnvironment  # Importing sympy takes a second.
 
     return MathEnvironment(Columns(recipe.data.prompt_key, recipe.data.answer_key)), None
@@ -40,7 +41,7 @@ def serve(connection: Connection) -> None:
     connection.send({"batched": environment.batched, "code_digest": code_digest})
     while True:
         attempts = connection.recv()
-        # If the parent is killed while this process hangs, the kernel ends it.
+        # If the parent is killed while a grading holds the interpreter lock, the kernel ends this process.
         signal.alarm(math.ceil(recipe.environment.timeout) + _ORPHAN_GRACE_SECONDS)
         try:
             grades = environment.grade(attempts)
@@ -58,6 +59,14 @@ def _located(error: BaseException) -> str:
     return brief(error) + (f" ({Path(own[-1][0].f_code.co_filename).name}, line {own[-1][1]})" if own else "")
 
 
+def _end_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.killpg(0, signal.SIGKILL)  # The group is this process and whatever the environment started.
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))
+    os.killpg(0, signal.SIGKILL)

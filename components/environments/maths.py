@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+from latex2sympy2_extended.antlr_parser import PSParser
 from math_verify import LatexExtractionConfig, parse, verify
 
 from pawl.components.data.columns import Columns
@@ -15,6 +16,9 @@ from pawl.components.records import Grade
 
 # Its own time-outs are off, and it warns of that: they would pass a hang off as a wrong answer.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
+# DVC holds ANTLR at 4.9. The parser's grammar for that version lacks a method, without which 25% is not a number.
+if not hasattr(PSParser.AtomContext, "FUNC_GAMMA"):
+    PSParser.AtomContext.FUNC_GAMMA = lambda _: None
 
 _THOUSANDS_GAP = re.compile(r"(?<=\d) (?=\d{3}(?!\d))")
 _MIXED_NUMBER = re.compile(r"(?<![\w^.])(\d+) (\d+/\d+)")

@@ -1,6 +1,7 @@
 """Rewards from a function in the user's own file."""
 
 import asyncio
+import hashlib
 import importlib
 import importlib.util
 import inspect
@@ -19,6 +20,7 @@ class FunctionEnvironment:
     """Calls `score(prompt, completion, row)`. If its second parameter is named `completions`, it is given lists."""
 
     def __init__(self, reference: str, timeout: float) -> None:
+        loaded_before = set(sys.modules)
         self._function = _load_function(reference)
         self._timeout = timeout
         signature = inspect.signature(self._function)
@@ -28,7 +30,7 @@ class FunctionEnvironment:
             raise InputError(f"it must take (prompt, completion, row), but takes {signature}") from None
         self._takes_lists = list(signature.parameters)[1:2] == ["completions"]
         self.batched = self._takes_lists or inspect.iscoroutinefunction(self._function)
-        self.source_file = inspect.getsourcefile(sys.modules[_module_name(reference)])
+        self.code_digest = _code_digest(_module_name(reference), set(sys.modules) - loaded_before)
         self._runner = asyncio.Runner()  # One loop throughout, since clients that the function keeps are tied to it.
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
@@ -72,6 +74,20 @@ def _as_grade(result: Any) -> Grade:
     return Grade(sum(numbers.values()), numbers if isinstance(result, Mapping) else {})
 
 
+def _code_digest(name: str, imported: set[str]) -> str | None:
+    """The SHA-256 of the function's file, followed by the user's modules beside it that it imported."""
+    paths = {
+        other: Path(file) for other in {name, *imported} if (file := getattr(sys.modules[other], "__file__", None))
+    }
+    if name not in paths:
+        return None
+    folder = paths[name].parent
+    installed = [Path(prefix) for prefix in (sys.prefix, sys.base_prefix) if Path(prefix).is_relative_to(folder)]
+    beside = (path for other, path in sorted(paths.items()) if other != name and path.is_relative_to(folder))
+    own = [path for path in beside if path.is_file() and not any(map(path.is_relative_to, installed))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in (paths[name], *own))).hexdigest()
+
+
 def _module_name(reference: str) -> str:
     source = reference.rpartition(":")[0]
     # A name of our own, so that a file called math.py does not replace the module of that name.
@@ -83,11 +99,12 @@ def _load_function(reference: str) -> Callable[..., Any]:
     if source.endswith(".py"):
         path = Path(source)
         spec = importlib.util.spec_from_file_location(_module_name(reference), path)
-        if spec is None or spec.loader is None or not path.is_file():
+        if spec is None or not path.is_file():
             raise InputError("no such file")
         sys.path.append(str(path.parent))  # For the modules beside it.
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        # Not through the loader, whose cache misses an edit of the same size within the same second.
+        exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
     else:
         sys.path.append(str(Path.cwd()))
         module = importlib.import_module(source)

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from pawl.components.data.rendering import apply_template_setting
 from pawl.components.errors import InputError, brief
 from pawl.components.recipe.schema import ModelSettings
-from pawl.components.storage.files import digest_of
+from pawl.components.storage.files import digest_of, hash_file
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _GENERATION_FILE = "generation_config.json"
@@ -89,8 +89,7 @@ def model_digest(folder: Path) -> str:
         if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
             digest.update(blob.name.encode())  # The Hub's cache names a large file by its SHA-256.
         else:
-            with file.open("rb") as stream:
-                digest.update(hashlib.file_digest(stream, "sha256").hexdigest().encode())
+            digest.update(hash_file(file).encode())
     return digest.hexdigest()
 
 

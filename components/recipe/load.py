@@ -48,10 +48,9 @@ def load_recipe(source: Path | Mapping[str, Any], overrides: Sequence[str] = ())
     return recipe
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML lets a repeated key silently replace the first, which here would drop a whole section."""
-
+class _RecipeLoader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """PyYAML lets a repeated key silently replace the first, which here would drop a whole section."""
         seen = set()
         for key_node, _ in node.value:
             if str(key_node.value) in seen:
@@ -59,10 +58,17 @@ class _UniqueKeyLoader(yaml.SafeLoader):
             seen.add(str(key_node.value))
         return super().construct_mapping(node, deep)
 
+    def construct_whole_number(self, node: yaml.ScalarNode) -> int | str:
+        """YAML reads 1:00:00:00 as a number in base 60, but a day has 24 hours."""
+        return node.value if ":" in node.value else self.construct_yaml_int(node)
+
+
+_RecipeLoader.add_constructor("tag:yaml.org,2002:int", _RecipeLoader.construct_whole_number)
+
 
 def _parse_yaml(text: str, name: str) -> Any:
     try:
-        return yaml.load(text, _UniqueKeyLoader)
+        return yaml.load(text, _RecipeLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{name}{line}: not valid YAML: {error.problem}") from None

@@ -1,9 +1,12 @@
 """Settings that are each valid but cannot work together, or would do nothing."""
 
 import json
+import re
 from collections.abc import Iterator
 
 from pawl.components.recipe.schema import (
+    CheckpointSettings,
+    DataSource,
     GrpoSettings,
     KlSettings,
     LossSettings,
@@ -46,7 +49,13 @@ def conflicts(recipe: Recipe) -> Iterator[str]:
     gpus = recipe.resources.gpus_per_node
     if gpus != "auto" and gpus < 0:
         yield "resources.gpus_per_node must be auto, 0 or more"
+    if recipe.logging.model_name and re.search("[/:]", recipe.logging.model_name):
+        yield "logging.model_name may not hold / or :"
     yield from _algorithm_conflicts(recipe.algorithm)
+    yield from _checkpoint_conflicts(recipe)
+    yield from _source_conflicts("data.train", recipe.data.train)
+    if recipe.data.validation:
+        yield from _source_conflicts("data.validation", recipe.data.validation)
 
 
 def idle_settings(recipe: Recipe) -> Iterator[str]:
@@ -58,6 +67,35 @@ def idle_settings(recipe: Recipe) -> Iterator[str]:
         yield "train.logprob_tokens has no effect: with one update per rollout and no KL there is no logprob pass."
     if recipe.data.validation is None and recipe.validation != ValidationSettings():
         yield "The validation settings have no effect without data.validation."
+    saving = recipe.checkpoint
+    if saving.keep_best and saving.metric.startswith("validation/") and saving.every % recipe.validation.every:
+        yield "Only a checkpoint of a validated step can be a best one. See checkpoint.every and validation.every."
+
+
+def _checkpoint_conflicts(recipe: Recipe) -> Iterator[str]:
+    saving, usual = recipe.checkpoint, CheckpointSettings()
+    if saving.must_save_by is not None and not re.fullmatch(r"[0-9]+(:[0-9]+){1,3}", saving.must_save_by):
+        yield f"checkpoint.must_save_by must look like 03:45:00 or 1:00:00:00, not {saving.must_save_by!r}"
+    if saving.mirror is not None and not re.fullmatch(r"s3://[\w.-]+/.*[^/]/?", saving.mirror):
+        yield "checkpoint.mirror must look like s3://bucket/runs/first"
+    if not saving.keep_best and (saving.metric, saving.higher_is_better) != (usual.metric, usual.higher_is_better):
+        yield "checkpoint.metric and higher_is_better have no effect while checkpoint.keep_best is 0"
+    if not saving.metric.startswith(("train/", "validation/")):
+        yield "checkpoint.metric must begin with train/ or validation/"
+    if saving.keep_best and saving.metric.startswith("validation/") and recipe.data.validation is None:
+        yield f"checkpoint.metric {saving.metric} needs data.validation"
+
+
+def _source_conflicts(name: str, source: DataSource) -> Iterator[str]:
+    if source.repo is None:
+        if source.name is None:
+            yield f"{name}.name is required, or else {name}.repo and path"
+        elif source.path or source.revision:
+            yield f"{name}.path and revision need {name}.repo"
+    elif source.path is None or source.name or source.subset or source.split:
+        yield f"{name}.repo needs {name}.path, and takes no name, subset or split"
+    elif re.match(r"https?://[^/]*@|\w+://[^/]*:[^/]*@", source.repo):
+        yield f"{name}.repo holds a credential, which would be stored with the run. Use a Git credential helper."
 
 
 def _algorithm_conflicts(algorithm: GrpoSettings) -> Iterator[str]:

@@ -40,9 +40,12 @@ class ModelSettings(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class DataSource(Section):
-    name: str = key(MISSING, "A JSONL or JSON file, a Hub dataset id, or `word-problems`.", path=True, min_length=1)
+    name: str | None = key(None, "A JSONL or JSON file, a Hub dataset id, or `word-problems`.", path=True, min_length=1)
     subset: str | None = key(None, "The Hub dataset's configuration.")
     split: str | None = key(None, "Of a Hub or built-in dataset. Unset: `train`; for validation, a held-out split.")
+    repo: str | None = key(None, "In place of `name`: a DVC or Git repository, as a folder or URL.", path=True)
+    path: str | None = key(None, "The file within `repo`.", min_length=1)
+    revision: str | None = key(None, "A branch, tag or commit of `repo`. Unset: its `HEAD`.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +64,8 @@ class DataSettings(Section):
 class GradingSettings(Section):
     timeout: float = key(10.0, "Seconds that one call of the grader may take.", gt=0, le=86_400)
     workers: int = key(1, "Grader processes.", ge=1)
-    on_error: Literal["exclude", "zero"] = key(
-        "exclude", "A sample whose grading failed is left out of baseline and loss, or trained on with reward 0."
+    on_error: Literal["exclude", "zero", "stop"] = key(
+        "exclude", "A failed grading leaves its sample out of baseline and loss, counts as reward 0, or fails the step."
     )
 
 
@@ -203,7 +206,28 @@ class ValidationSettings(Section):
 @dataclass(frozen=True, kw_only=True)
 class CheckpointSettings(Section):
     every: int = key(10, "Steps between checkpoints. The last step always saves one.", ge=1)
-    keep: int = key(3, "How many of the newest to keep.", ge=1)
+    keep: int = key(3, "How many of the newest to keep. With 1, there is none to fall back on.", ge=1)
+    keep_best: int = key(0, "How many of the best by `metric` to keep as well.", ge=0)
+    metric: str = key("validation/accuracy", "A name in `metrics.jsonl`, at the checkpoint's step.", min_length=1)
+    higher_is_better: bool = key(True, "Of `metric`.")
+    must_save_by: str | None = key(None, "`[[DD:]HH:]MM:SS` from the command's start, by which to save and exit.")
+    mirror: str | None = key(None, "`s3://BUCKET/PREFIX` to copy the run to. `{name}` is the run directory's name.")
+
+    @property
+    def budget_seconds(self) -> int | None:
+        if self.must_save_by is None:
+            return None
+        parts = reversed(self.must_save_by.split(":"))
+        return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86_400), strict=False))
+
+
+@dataclass(frozen=True, kw_only=True)
+class HealthSettings(Section):
+    flat_reward_steps: int | None = key(25, "Steps in which no prompt's samples differ in reward.", ge=1)
+    failing_grader_steps: int | None = key(3, "Steps in which at least half of the gradings fail.", ge=1)
+    non_finite_steps: int | None = key(3, "Steps with a gradient that is not finite.", ge=1)
+    drift_steps: int | None = key(5, "Steps with `train/token_mult_prob_error` above `max_prob_error`.", ge=1)
+    max_prob_error: float = key(1.5, "How far sampler and trainer may be apart; 1 is perfect agreement.", ge=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,12 +235,16 @@ class ResourceSettings(Section):
     nodes: int = key(1, "Machines to use. More than one needs `RAY_ADDRESS`.", ge=1)
     gpus_per_node: int | Literal["auto"] = key("auto", "`auto` takes all that there are; 0 runs on CPUs.")
     colocate: bool = key(True, "Trainer and engine take turns on the same devices, or each has its own.")
+    max_restarts: int = key(5, "Times to recover from a dead worker or server without finishing a step.", ge=0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoggingSettings(Section):
     experiment: str = key("pawl", "The MLflow experiment and W&B project.", min_length=1)
     sample_rollouts: int = key(8, "Rollouts per step in the trackers' table. 0 switches it off.", ge=0)
+    keep_rollouts: int | None = key(None, "How many of the newest files in `rollouts/` to keep. Unset: all.", ge=1)
+    register: bool = key(True, "Copy the final model into MLflow's model registry.")
+    model_name: str | None = key(None, "Its name there. Unset: the run directory's.", min_length=1)
     tensorboard: bool = key(False, "Also write TensorBoard events into the run directory.")
     wandb: bool = key(False, "Also log to Weights & Biases.")
 
@@ -224,6 +252,7 @@ class LoggingSettings(Section):
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Section):
     seed: int = key(0, "Decides the order of the data and every sample.", ge=0)
+    mode: Literal["train", "collect"] = key("train", "`collect` samples, grades and writes rollouts, but never trains.")
     model: ModelSettings = key(MISSING, "The model to train.")
     data: DataSettings = key(MISSING, "The prompts.")
     environment: MathSettings | PythonSettings = key(MathSettings, "The reward.", discriminator="type")
@@ -232,6 +261,7 @@ class Recipe(Section):
     train: TrainSettings = key(TrainSettings, "The updates.")
     validation: ValidationSettings = key(ValidationSettings, "Sampling on the held-out rows.")
     checkpoint: CheckpointSettings = key(CheckpointSettings, "Snapshots of the trainer.")
+    health: HealthSettings = key(HealthSettings, "A run fails after so many bad steps in a row. `null` lets it go on.")
     resources: ResourceSettings = key(ResourceSettings, "The hardware.")
     logging: LoggingSettings = key(LoggingSettings, "The trackers. MLflow is always on.")
 

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pawl.components.errors import InputError
+from pawl.components.errors import DamagedError, InputError
 
 FORMAT_VERSION = 1
 
@@ -28,21 +28,59 @@ def digest_of(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=asdict).encode()).hexdigest()
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def hash_file(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def files_in(folder: Path) -> list[Path]:
+    """At any depth, without the hidden ones, which are locks and unfinished writes."""
+    found = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(found)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """For files that are replaced but never edited, which can share their bytes."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_atomically(path: Path, content: bytes, sync_folder: bool = True) -> None:
+    """Without `sync_folder`, the file outlasts a power cut only once a later write has synced its folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(content)
-    _sync(partial)
-    partial.replace(path)
-    _sync(path.parent)
+    partial = partial_path(path)
+    try:
+        partial.write_bytes(content)
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if sync_folder:
+        sync(path.parent)
 
 
 def write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows).encode())
 
 
+def record_text(record: dict[str, Any], indent: int | None = None) -> str:
+    """JSON with a format number and a checksum."""
+    record = {"format": FORMAT_VERSION, **record}
+    return json.dumps(record | {"checksum": digest_of(record)}, indent=indent, default=asdict)
+
+
 def write_record(path: Path, record: dict[str, Any]) -> None:
-    write_atomically(path, json.dumps({"format": FORMAT_VERSION, **record}, indent=1, default=asdict).encode())
+    write_atomically(path, record_text(record, indent=1).encode())
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
@@ -53,12 +91,15 @@ def read_record(path: Path) -> dict[str, Any] | None:
         return None
 
 
-def parse_record(text: str | bytes, path: Path) -> dict[str, Any]:
+def parse_record(text: str | bytes, path: Path | str) -> dict[str, Any]:
     try:
         record = json.loads(text)
+        is_intact = record.pop("checksum") == digest_of(record)
         version = record.pop("format")
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise InputError(f"{path} is damaged, or was not written by Pawl") from None
+        is_intact = False
+    if not is_intact:
+        raise DamagedError(f"{path} is damaged, or was not written by Pawl")
     if version != FORMAT_VERSION:
         raise InputError(f"{path} has format {version}, and this Pawl reads {FORMAT_VERSION}: upgrade Pawl")
     return record
@@ -67,16 +108,16 @@ def parse_record(text: str | bytes, path: Path) -> dict[str, Any]:
 @contextmanager
 def replacing_folder(folder: Path) -> Iterator[Path]:
     """Yields an empty folder to fill, which takes the place of `folder` only if the block ends well."""
-    partial = folder.with_name(f".{folder.name}.partial")
+    partial = partial_path(folder)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         yield partial
         for path in [*partial.rglob("*"), partial]:
-            _sync(path)
+            sync(path)
         remove_folder(folder)
         partial.rename(folder)
-        _sync(folder.parent)
+        sync(folder.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
@@ -89,7 +130,7 @@ def remove_folder(folder: Path) -> None:
         shutil.rmtree(folder.rename(doomed))
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

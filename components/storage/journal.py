@@ -5,20 +5,22 @@ step-000003/generate-1f0c.../done.json                   written last: the stage
 step-000003/trained.json                                 the step's updates were applied; never changed
 """
 
-import json
-from collections.abc import Iterable, Mapping
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from pawl.components.handles import Batch, PackedBatch, Progress, TrainedStep
+from pawl.components.errors import DamagedError
+from pawl.components.handles import STAGES, Batch, PackedBatch, Progress, Stage, TrainedStep
 from pawl.components.records import Annotation, Grade, Group, Layout, Plan, Prompt, Sample, Update
 from pawl.components.storage import files
 
+_DONE = "done.json"
 _SAMPLE_ARRAYS = ("token_ids", "loss_mask")
 _SAMPLE_VALUES = [field.name for field in fields(Sample) if field.name not in (*_SAMPLE_ARRAYS, "columns")]
 
@@ -38,12 +40,50 @@ class Journal:
     def entry(self, step: int, stage: str, *inputs: Any) -> str:
         return f"{files.step_name(step)}/{stage}-{files.digest_of(*inputs)[:16]}"
 
-    def finish(self, entry: str, result: dict[str, Any] | None = None) -> None:
-        files.write_record(self.folder / entry / "done.json", result or {})
+    def finish(self, entry: str, batch: Batch, result: dict[str, Any] | None = None) -> None:
+        """`batch` is what the stage was given. The stage wrote a file for each group, unless it has a `result`."""
+        needs = [other for other in batch.entries if other != entry]
+        groups = batch.group_ids if result is None else ()
+        files.write_record(self.folder / entry / _DONE, {"needs": needs, "groups": groups, **(result or {})})
 
     def result(self, entry: str) -> dict[str, Any] | None:
         """None until the stage has finished."""
-        return files.read_record(self.folder / entry / "done.json")
+        return files.read_record(self.folder / entry / _DONE)
+
+    def steps(self) -> list[int]:
+        return files.steps_in(self.folder)
+
+    def step_folder(self, step: int) -> Path:
+        return self.folder / files.step_name(step)
+
+    def entries(self, step: int) -> list[str]:
+        return sorted(f"{path.parent.name}/{path.name}" for path in self.step_folder(step).glob("[!.]*-*"))
+
+    def entries_before(self, step: int, stage: Stage) -> list[str]:
+        """The step's entries that stay valid when it is run again from `stage`. Its validation does not."""
+        return [entry for entry in self.entries(step) if stage_of(entry) in STAGES[: STAGES.index(stage)]]
+
+    def faults(self, step: int) -> Iterator[tuple[Path, str]]:
+        """What cannot be trusted, and why: damaged entries, and then all that was made from them."""
+        needs: dict[Path, set[str]] = {}
+        sound: set[str] = set()
+        for entry in self.entries(step):
+            try:
+                if done := self.result(entry):
+                    for group_id in done["groups"]:
+                        self._read(entry, group_id)
+                    sound.add(entry)
+                    needs[self.folder / entry] = set(done["needs"])
+            except DamagedError as error:
+                yield self.folder / entry, str(error)
+        try:
+            if record := self.trained(step):
+                needs[self.trained_file(step)] = set(record.trained.batch.entries)
+        except DamagedError as error:
+            yield self.trained_file(step), str(error)
+        for path, needed in needs.items():
+            if needed - sound:
+                yield path, f"{self.folder / min(needed - sound)} is missing or damaged"
 
     def write_group(self, entry: str, group: Group) -> None:
         values = [{name: getattr(sample, name) for name in _SAMPLE_VALUES} for sample in group.samples]
@@ -62,27 +102,38 @@ class Journal:
         return [self._read_group(batch, group_id) for group_id in (batch.group_ids if group_ids is None else group_ids)]
 
     def plan(self, packed: PackedBatch) -> Plan:
-        return [(Update(**update), Layout(**layout)) for update, layout in (self.result(packed.entry) or {})["plan"]]
+        done = self.result(packed.entry)
+        if done is None:
+            raise DamagedError(f"{self.folder / packed.entry} is missing")
+        return [(Update(**update), Layout(**layout)) for update, layout in done["plan"]]
 
     def record_trained(self, record: StepRecord) -> None:
         step = record.trained.progress.step
-        files.write_record(self._trained_file(step), asdict(record.trained) | {"updates": record.updates})
+        files.write_record(self.trained_file(step), asdict(record.trained) | {"updates": record.updates})
 
     def trained(self, step: int) -> StepRecord | None:
-        record = files.read_record(self._trained_file(step))
+        record = files.read_record(self.trained_file(step))
         if record is None:
             return None
         batch = Batch(step, tuple(record["batch"]["group_ids"]), tuple(record["batch"]["entries"]))
         updates = [Update(**update) for update in record["updates"]]
         return StepRecord(TrainedStep(batch, Progress(**record["progress"]), record["metrics"]), updates)
 
+    def trained_file(self, step: int) -> Path:
+        return self.step_folder(step) / "trained.json"
+
     def trained_steps(self) -> list[int]:
-        return [step for step in files.steps_in(self.folder) if self._trained_file(step).exists()]
+        return [step for step in self.steps() if self.trained_file(step).exists()]
+
+    def forget_from(self, step: int, stage: Stage) -> None:
+        """So that an untrained step is run again from that stage."""
+        for entry in set(self.entries(step)) - set(self.entries_before(step, stage)):
+            files.remove_folder(self.folder / entry)
 
     def forget_through(self, last_step: int) -> None:
-        for step in files.steps_in(self.folder):
+        for step in self.steps():
             if step <= last_step:
-                files.remove_folder(self.folder / files.step_name(step))
+                files.remove_folder(self.step_folder(step))
 
     def _read_group(self, batch: Batch, group_id: int) -> Group:
         record, arrays = self._read(batch.entries[0], group_id)
@@ -105,20 +156,36 @@ class Journal:
         self, entry: str, group_id: int, record: dict[str, Any], arrays: Mapping[str, Mapping[str, np.ndarray]]
     ) -> None:
         tensors = {f"{owner}/{name}": array for owner, named in arrays.items() for name, array in named.items()}
-        text = json.dumps({"format": files.FORMAT_VERSION, **record}, default=asdict)
-        files.write_atomically(self._group_file(entry, group_id), save(tensors, {"record": text}))
+        text = files.record_text(record | {"tensors": _digest(tensors)})
+        # `finish` syncs the folder once for all the groups.
+        files.write_atomically(self._group_file(entry, group_id), save(tensors, {"record": text}), sync_folder=False)
 
     def _read(self, entry: str, group_id: int) -> tuple[dict[str, Any], dict[str, dict[str, np.ndarray]]]:
         path = self._group_file(entry, group_id)
+        try:
+            with safe_open(path, "np") as stored:
+                tensors = {key: stored.get_tensor(key) for key in stored.keys()}  # noqa: SIM118 (not a dict)
+                record = files.parse_record((stored.metadata() or {}).get("record", ""), path)
+        except (FileNotFoundError, SafetensorError, TypeError):
+            raise DamagedError(f"{path} is missing or damaged") from None
+        if record["tensors"] != _digest(tensors):
+            raise DamagedError(f"{path} does not match its hash")
         arrays: dict[str, dict[str, np.ndarray]] = {}
-        with safe_open(path, "np") as stored:
-            for key in stored.keys():  # noqa: SIM118 (not a dict)
-                owner, _, name = key.partition("/")
-                arrays.setdefault(owner, {})[name] = stored.get_tensor(key)
-            return files.parse_record(stored.metadata()["record"], path), arrays
+        for key, tensor in tensors.items():
+            owner, _, name = key.partition("/")
+            arrays.setdefault(owner, {})[name] = tensor
+        return record, arrays
 
     def _group_file(self, entry: str, group_id: int) -> Path:
         return self.folder / entry / f"group-{group_id:06d}.safetensors"
 
-    def _trained_file(self, step: int) -> Path:
-        return self.folder / files.step_name(step) / "trained.json"
+
+def stage_of(entry: str) -> str:
+    return entry.partition("/")[2].rpartition("-")[0]
+
+
+def _digest(tensors: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for key, tensor in sorted(tensors.items()):
+        digest.update(f"{key} {tensor.dtype.str} {tensor.shape}".encode() + tensor.tobytes())
+    return digest.hexdigest()

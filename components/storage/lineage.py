@@ -7,30 +7,40 @@ from typing import Any
 from pawl.components.inputs import Inputs
 from pawl.components.models.files import model_digest
 from pawl.components.recipe.keys import as_mapping, flatten
+from pawl.components.recipe.schema import Recipe
+from pawl.components.storage.files import digest_of
 
-_PACKAGES = ("pawl-rl", "torch", "transformers", "math-verify", "numpy", "prefect", "ray", "mlflow")
+_PACKAGES = ("pawl-rl", "torch", "transformers", "math-verify", "numpy", "prefect", "ray", "mlflow", "dvc")
 # Settings that leave the meaning of the trained steps as it is, and names whose content is hashed instead.
 _MAY_CHANGE = (
     *("train.steps", "train.epochs", "train.microbatch_tokens", "train.logprob_tokens", "train.backend."),
     *("rollout.engine.", "environment.function", "environment.timeout", "environment.workers"),
-    *("validation.", "checkpoint.", "resources.", "logging.", "data.train.", "data.validation.", "data.validation"),
+    *("validation.", "checkpoint.", "resources.", "logging.", "health.", "data.train.", "data.validation."),
+    "data.validation",
     *("model.name", "model.revision", "model.tokenizer", "model.chat_template", "model.trust_remote_code"),
 )
 
 
-def describe_lineage(inputs: Inputs) -> dict[str, Any]:
-    settings = flatten(as_mapping(inputs.recipe))
+def fixed_settings(recipe: Recipe) -> dict[str, Any]:
+    """The settings that decide the maths, by dotted key."""
     sections = tuple(name for name in _MAY_CHANGE if name.endswith("."))
+    settings = flatten(as_mapping(recipe))
+    return {key: value for key, value in settings.items() if key not in _MAY_CHANGE and not key.startswith(sections)}
+
+
+def describe_lineage(inputs: Inputs) -> dict[str, Any]:
+    tables = {"train": inputs.train.table, **({"validation": inputs.validation.table} if inputs.validation else {})}
     return {
         "hashes": {
             "model": model_digest(inputs.model.files.folder),
             "tokenizer": inputs.model.tokenizer_digest,
             "training data": inputs.train.table.digest(),
         },
-        "settings": {k: v for k, v in settings.items() if k not in _MAY_CHANGE and not k.startswith(sections)},
+        "settings": fixed_settings(inputs.recipe),
         "model_commit": inputs.model.files.commit,
         "validation_data": inputs.validation.table.digest() if inputs.validation else None,
-        "reward_code": [{"from_step": 1, "sha256": inputs.reward_code}],
+        "data_sources": {role: table.origin for role, table in tables.items() if table.origin},
+        "reward_code": [{"from_step": 1, "function": inputs.reward_name, "sha256": inputs.reward_code}],
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
     }
 
@@ -43,13 +53,30 @@ def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
     return found + [f"{key} was {before.get(key)!r} and is now {after.get(key)!r}" for key in changed]
 
 
-def continued(stored: dict[str, Any], current: dict[str, Any], first_untrained_step: int) -> dict[str, Any]:
-    """The stored lineage, with a note of the step from which changed reward code applies."""
+def fingerprint(inputs: Inputs) -> str:
+    """A short name for all that decides the final weights, wherever the files are."""
+    lineage, settings = describe_lineage(inputs), as_mapping(inputs.recipe)
+    layout = settings["train"], settings["resources"], settings["rollout"]["engine"]
+    return digest_of(lineage["hashes"], lineage["settings"], lineage["reward_code"], layout)[:12]
+
+
+def reward_at(lineage: dict[str, Any], step: int) -> tuple[str, str | None]:
+    """The function that grades this step, and the hash of its code."""
+    item = [item for item in lineage["reward_code"] if item["from_step"] <= step][-1]
+    return item["function"], item["sha256"]
+
+
+def reward_history(stored: dict[str, Any], current: dict[str, Any], first_untrained_step: int) -> list[dict[str, Any]]:
+    """The stored history, with a note of the step from which changed reward code applies."""
     history = [item for item in stored["reward_code"] if item["from_step"] < first_untrained_step]
-    code = current["reward_code"][0]["sha256"]
-    if history[-1]["sha256"] != code:
-        history.append({"from_step": first_untrained_step, "sha256": code})
-    return stored | {"reward_code": history, "validation_data": current["validation_data"]}
+    if not history or reward_at(stored, first_untrained_step - 1) != reward_at(current, 1):
+        history.append(current["reward_code"][0] | {"from_step": first_untrained_step})
+    return history
+
+
+def continued(stored: dict[str, Any], current: dict[str, Any], first_untrained_step: int) -> dict[str, Any]:
+    renewed = {key: current[key] for key in ("validation_data", "data_sources")}
+    return stored | renewed | {"reward_code": reward_history(stored, current, first_untrained_step)}
 
 
 def _version(package: str) -> str | None:

@@ -10,7 +10,9 @@ import torch
 
 from pawl.components.losses.base import Loss, Totals
 from pawl.components.losses.tally import Tally
+from pawl.components.recipe.schema import TrainSettings
 from pawl.components.records import Sample, Sampling
+from pawl.components.storage.checkpoints import Writer
 
 ModelRole = Literal["policy", "reference"]
 Microbatches = Sequence[Sequence[Sample]]
@@ -39,6 +41,9 @@ class Trainer(Protocol):
     def slow_reason(self) -> str | None:
         """Why this model's prefixes cannot be shared, if they cannot."""
 
+    def configure(self, settings: TrainSettings) -> None:
+        """Use this optimiser's constants and this clipping from now on. The optimiser's state stays."""
+
     def logprobs(self, microbatches: Microbatches, query: LogprobQuery) -> dict[str, np.ndarray]:
         """A column of logprobs for each sample id."""
 
@@ -50,8 +55,8 @@ class Trainer(Protocol):
     def weight_buckets(self, max_bytes: int) -> Iterator[dict[str, torch.Tensor]]:
         """The policy by Hugging Face name, in the computing precision. Only a lone tensor exceeds `max_bytes`."""
 
-    def save(self, folder: Path) -> None:
-        """Write all that `load` needs to go on exactly as if never stopped."""
+    def snapshot(self) -> Writer:
+        """All that `load` needs to go on exactly from now. Another thread may write it while training goes on."""
 
     def load(self, folder: Path) -> None: ...
 
@@ -59,6 +64,6 @@ class Trainer(Protocol):
         """Write the policy in Hugging Face format."""
 
     def sleep(self) -> None:
-        """Leave the device to another worker. Only `weight_buckets` and `wake` may follow."""
+        """Leave the device to another worker. Only `weight_buckets`, `snapshot` and `wake` may follow."""
 
     def wake(self) -> None: ...

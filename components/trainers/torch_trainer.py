@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
-from safetensors.torch import save_file
 
+from pawl.components.errors import DamagedError
 from pawl.components.losses.base import Loss, LossBatch, Totals
 from pawl.components.losses.tally import Tally
 from pawl.components.models.hardware import release_cached_memory
@@ -20,10 +19,11 @@ from pawl.components.models.token_outputs import token_outputs
 from pawl.components.packing.microbatches import shared_opening
 from pawl.components.recipe.schema import TrainSettings
 from pawl.components.records import Sampling
+from pawl.components.storage.checkpoints import Writer
 from pawl.components.trainers.base import LogprobQuery, Microbatches, ModelRole, UpdateResult
+from pawl.components.trainers.snapshot import Snapshot, in_buckets, read_snapshot
 
-_WEIGHTS_FILE = "weights.safetensors"
-_OPTIMIZER_FILE = "optimizer.safetensors"
+_WEIGHT = "weight"  # In a snapshot, what stands beside the optimiser's names for its kinds of state.
 
 
 class TorchTrainer:
@@ -38,13 +38,15 @@ class TorchTrainer:
             self.models["reference"].module.requires_grad_(False)
         self._policy = policy
         self._dtype = dtype
-        self._max_grad_norm = settings.max_grad_norm
         self._is_first_rank = not dist.is_initialized() or dist.get_rank() == 0
         self._parameters = {name: p for name, p in policy.module.named_parameters() if p.requires_grad}
-        adam = settings.optimizer
-        self._optimizer = torch.optim.AdamW(
-            self._parameters.values(), adam.lr, adam.betas, adam.eps, adam.weight_decay, fused=True
-        )
+        self._optimizer = torch.optim.AdamW(self._parameters.values(), fused=True)
+        self._snapshot = Snapshot()
+        self.configure(settings)
+
+    def configure(self, settings: TrainSettings) -> None:
+        adam, self._max_grad_norm = settings.optimizer, settings.max_grad_norm
+        self._optimizer.param_groups[0].update(betas=adam.betas, eps=adam.eps, weight_decay=adam.weight_decay)
 
     @torch.no_grad()
     def logprobs(self, microbatches: Microbatches, query: LogprobQuery) -> dict[str, np.ndarray]:
@@ -70,6 +72,7 @@ class TorchTrainer:
                 if self._max_grad_norm is not None and norm > self._max_grad_norm:
                     torch.nn.utils.clip_grads_with_norm_(self._parameters.values(), self._max_grad_norm, norm)
                 self._optimizer.param_groups[0]["lr"] = lr
+                self._snapshot.detach()
                 self._optimizer.step()
             return UpdateResult(tally, norm.item(), finite)
         finally:
@@ -97,38 +100,29 @@ class TorchTrainer:
         return tally
 
     def weight_buckets(self, max_bytes: int) -> Iterator[dict[str, torch.Tensor]]:
-        bucket: dict[str, torch.Tensor] = {}
-        size = 0
-        for name, tensor in self._policy.weights().items():
-            if name in self._parameters:
-                tensor = tensor.to(self._dtype)
-            if bucket and size + tensor.nbytes > max_bytes:
-                yield bucket
-                bucket, size = {}, 0
-            bucket[name] = tensor
-            size += tensor.nbytes
-        yield bucket
+        weights = self._policy.weights().items()
+        return in_buckets(((n, x.to(self._dtype) if n in self._parameters else x) for n, x in weights), max_bytes)
 
-    def save(self, folder: Path) -> None:
-        if not self._is_first_rank:
-            return
-        moments = {
-            f"{name}/{kind}": tensor
-            for name, parameter in self._parameters.items()
-            for kind, tensor in self._optimizer.state.get(parameter, {}).items()
-        }
-        for file, tensors in ((_WEIGHTS_FILE, self._policy.weights()), (_OPTIMIZER_FILE, moments)):
-            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / file)
+    def snapshot(self) -> Writer:
+        tensors = {f"{name}/{_WEIGHT}": tensor for name, tensor in self._policy.weights().items()}
+        for name, parameter in self._parameters.items():
+            tensors |= {f"{name}/{kind}": x for kind, x in sorted(self._optimizer.state.get(parameter, {}).items())}
+        self._snapshot.detach()
+        self._snapshot = Snapshot(tensors.items() if self._is_first_rank else ())
+        return self._snapshot.write
 
     def load(self, folder: Path) -> None:
-        with safe_open(folder / _WEIGHTS_FILE, "pt") as weights:
-            for name, tensor in self._policy.weights().items():
-                tensor.copy_(weights.get_tensor(name))
+        self._snapshot.detach()
         self._optimizer.state.clear()
-        with safe_open(folder / _OPTIMIZER_FILE, "pt") as moments:
-            for key in moments.keys():  # noqa: SIM118 (not a dict)
-                name, _, kind = key.rpartition("/")
-                self._optimizer.state[self._parameters[name]][kind] = moments.get_tensor(key).to(self.device, copy=True)
+        weights = dict(self._policy.weights())
+        for key, tensor in read_snapshot(folder):
+            name, _, kind = key.rpartition("/")
+            if kind == _WEIGHT:
+                weights.pop(name).copy_(tensor)
+            else:
+                self._optimizer.state[self._parameters[name]][kind] = tensor.to(self.device, copy=True)
+        if weights:
+            raise DamagedError(f"{folder} lacks {min(weights)}")
 
     def export(self, folder: Path) -> None:
         if self._is_first_rank:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
+from uuid import UUID
 
 from pawl.components.records import Row
 from pawl.components.summary import Histogram
@@ -16,6 +17,7 @@ class StepReport:
     metrics: dict[str, float]
     histograms: dict[str, Histogram] = field(default_factory=dict)
     examples: list[Row] = field(default_factory=list)
+    flow_run_id: UUID | None = None
 
     def table(self) -> dict[str, list[object]]:
         """The examples by column."""

@@ -1,25 +1,23 @@
 """MLflow: the recipe as parameters, metrics, histograms as pictures and counts, and tables of rollouts."""
 
-import os
 import re
+import threading
 import time
-import warnings
 from dataclasses import asdict
 
-from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
 from pawl.components.recipe.keys import as_mapping, flatten
 from pawl.components.recipe.schema import Recipe
-from pawl.components.storage import files, locks
+from pawl.components.storage import files
 from pawl.components.storage.run_directory import RunDirectory
-from pawl.infra.mlflow_server import mlflow_folder, tracking_uri
+from pawl.infra.mlflow_server import mlflow_ui
 from pawl.infra.tracking.base import Outcome, StepReport
 from pawl.infra.tracking.histogram_picture import draw_histogram
+from pawl.infra.tracking.mlflow_run import connect, find_or_create_run, lineage_tags
 
-# What MLflow's own dependencies warn it of is nothing that a user can act on.
-warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"mlflow\.")
-
+_IN_EVERY_STEP = "timing/train/total_step_time"
+_OPENING_SECONDS = 60
 _STEPS_PER_TABLE = 200  # MLflow rewrites a table to append to it, so none may grow without end.
 _LONGEST_NAME = 230
 _LONGEST_VALUE = 6000
@@ -37,36 +35,41 @@ class MlflowSink:
     def __init__(self, recipe: Recipe, directory: RunDirectory) -> None:
         self._recipe = recipe
         self._directory = directory
+        self._link: str | None = None
+        self._tried_opening = threading.Event()
+        self._logged: set[int] | None = None  # The steps that MLflow has, or None if it must be asked.
+
+    def link(self) -> str | None:
+        """To the run's page. May be called from any thread."""
+        self._tried_opening.wait(_OPENING_SECONDS)
+        self._tried_opening.set()
+        return self._link
 
     def open(self) -> None:
-        mlflow_folder().mkdir(parents=True, exist_ok=True)
-        with locks.lock(mlflow_folder() / "create.lock"):  # Two runs must not both create tables or the experiment.
-            self._client = MlflowClient(tracking_uri())
-            experiment_id = self._experiment_id()
-        # A continued run is the same MLflow run.
-        lineage = self._directory.lineage() or {}
-        identity = self._directory.state()["run_id"]
-        known = self._client.search_runs([experiment_id], f"tags.`pawl.run_id` = '{identity}'")
-        tags = {"pawl.run_id": identity, "pawl.run_dir": str(self._directory.path)}
-        tags |= {f"pawl.sha256.{name}": digest for name, digest in lineage["hashes"].items()}
-        run = known[0] if known else self._client.create_run(experiment_id, None, tags, self._directory.path.name)
-        self._run_id = run.info.run_id
+        try:
+            self._client = connect()
+            run = find_or_create_run(self._client, self._recipe.logging.experiment, self._directory)
+            self._run_id = run.info.run_id
+            self._link = f"{mlflow_ui()}/#/experiments/{run.info.experiment_id}/runs/{self._run_id}"
+        finally:
+            self._tried_opening.set()
         self._client.update_run(self._run_id, "RUNNING")
 
         settings = flatten(as_mapping(self._recipe))
         values = {accepted_name(key): str(value)[:_LONGEST_VALUE] for key, value in settings.items()}
         stored = run.data.params  # Parameters cannot change, so a later value becomes a tag.
+        changed = {f"changed.{key}": value for key, value in values.items() if stored.get(key, value) != value}
         self._client.log_batch(
             self._run_id,
             params=[Param(key, value) for key, value in values.items() if key not in stored],
-            tags=[RunTag(f"changed.{key}", value) for key, value in values.items() if stored.get(key, value) != value],
+            tags=[RunTag(key, value) for key, value in (lineage_tags(self._directory) | changed).items()],
         )
-        self._client.log_artifact(self._run_id, str(self._directory.path / "recipe.yaml"))
+        self._client.log_artifact(self._run_id, str(self._directory.recipe_file))
 
     def log(self, report: StepReport) -> None:
-        now, step = int(time.time() * 1000), report.step
-        metrics = [Metric(accepted_name(name), value, now, step) for name, value in report.metrics.items()]
-        self._client.log_batch(self._run_id, metrics)
+        step = report.step
+        if not self._log_metrics(report):
+            return
         for name, histogram in report.histograms.items():
             self._client.log_image(self._run_id, draw_histogram(name, histogram), key=name, step=step, synchronous=True)
         if report.histograms:
@@ -77,14 +80,33 @@ class MlflowSink:
             self._client.log_table(self._run_id, report.table(), f"rollouts/from-{files.step_name(first)}.json")
 
     def close(self, outcome: Outcome) -> None:
+        self._catch_up(before=None)
+        self._client.log_artifact(self._run_id, str(self._directory.lineage_file))
         self._client.set_terminated(self._run_id, outcome)
 
-    def _experiment_id(self) -> str:
-        name = self._recipe.logging.experiment
-        if experiment := self._client.get_experiment_by_name(name):
-            return experiment.experiment_id
-        # Without a server to choose, MLflow would put artifacts in the current folder.
-        has_server = "MLFLOW_TRACKING_URI" in os.environ and not tracking_uri().startswith("sqlite")
-        location = None if has_server else (mlflow_folder() / "artifacts").as_uri()
-        # Without the tag, the UI opens the experiment on its pages for tracing, which are empty.
-        return self._client.create_experiment(name, location, {"mlflow.experimentKind": "finetuning"})
+    def _log_metrics(self, report: StepReport) -> bool:
+        """Returns False if MLflow has the step already."""
+        logged = self._logged
+        if logged is None or report.step - 1 not in logged:
+            logged = self._catch_up(before=report.step)
+        if report.step in logged:
+            return False
+        self._logged = None  # If the call fails, it is not known whether the points arrived.
+        self._send(report.step, report.metrics)
+        logged.add(report.step)
+        self._logged = logged
+        return True
+
+    def _catch_up(self, before: int | None) -> set[int]:
+        """Send from `metrics.jsonl` what MLflow missed while it was down or the driver was dead."""
+        logged = {point.step for point in self._client.get_metric_history(self._run_id, _IN_EVERY_STEP)}
+        for line in self._directory.metrics.read():
+            step = line.pop("step")
+            if step not in logged and (before is None or step < before):
+                self._send(step, {name: value for name, value in line.items() if value is not None})
+                logged.add(step)
+        return logged
+
+    def _send(self, step: int, metrics: dict[str, float]) -> None:
+        now = int(time.time() * 1000)
+        self._client.log_batch(self._run_id, [Metric(accepted_name(k), v, now, step) for k, v in metrics.items()])

@@ -21,11 +21,16 @@ def require_sink_packages(settings: LoggingSettings) -> None:
             raise InputError(f"logging.{name} needs a package that is not installed: pip install {name}")
 
 
-def build_sinks(recipe: Recipe, directory: RunDirectory) -> list[Sink]:
+def build_sinks(recipe: Recipe, directory: RunDirectory, artifacts: bool = False) -> list[Sink]:
     """Imports the libraries here and not in the sinks' threads, where imports can deadlock with the driver's."""
     from pawl.infra.tracking.mlflow_sink import MlflowSink
 
-    sinks: list[Sink] = [MlflowSink(recipe, directory)]
+    mlflow = MlflowSink(recipe, directory)
+    sinks: list[Sink] = [mlflow]
+    if artifacts:
+        from pawl.infra.tracking.prefect_sink import PrefectSink
+
+        sinks.append(PrefectSink(mlflow.link))
     if recipe.logging.tensorboard:
         from pawl.infra.tracking.tensorboard_sink import TensorBoardSink
 
@@ -81,7 +86,7 @@ class _Feed(threading.Thread):
             is_open = is_open or (self.queue.empty() and self._attempt(self._sink.open))
             if is_open:
                 self._attempt(self._sink.log, item)
-        if is_open:
+        if is_open or self._attempt(self._sink.open):
             self._attempt(self._sink.close, item)
 
     def complain(self, reason: str) -> None:

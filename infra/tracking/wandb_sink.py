@@ -22,7 +22,7 @@ class WandbSink:
         self._run = wandb.init(
             project=self._recipe.logging.experiment,
             name=self._directory.path.name,
-            id=self._directory.state()["run_id"],
+            id=self._directory.lineage()["run_id"],
             dir=self._directory.path,
             config=as_mapping(self._recipe),
             resume="allow",

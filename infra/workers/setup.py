@@ -1,7 +1,6 @@
 """What every worker is told at its start."""
 
-import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from pawl.components.errors import PawlError
@@ -14,11 +13,12 @@ from pawl.components.storage.run_directory import RunDirectory
 class WorkerSetup:
     recipe: Recipe
     model: ModelInfo
+    reward_code: str | None
     directory: Path
     on_gpu: bool
     threads: int
     single_node: bool
-    launch_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    launch_id: str = ""  # New for each start, so that ranks do not meet those of an earlier one.
 
     def run_directory(self) -> RunDirectory:
         if not self.directory.is_dir():

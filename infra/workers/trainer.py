@@ -1,16 +1,18 @@
 """One rank of the trainer."""
 
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from pawl.components.algorithm import build_algorithm
 from pawl.components.backends import build_trainer
-from pawl.components.handles import Batch, PackedBatch
+from pawl.components.handles import Batch, PackedBatch, Progress
 from pawl.components.models.files import load_tokenizer, write_stop_tokens
 from pawl.components.models.hardware import choose_dtype
 from pawl.components.packing.microbatches import pack_samples
 from pawl.components.packing.plan import lay_out, split_into_updates
+from pawl.components.recipe.schema import Recipe
 from pawl.components.records import ADVANTAGES, Annotation, Plan, Update, samples_of
 from pawl.components.trainers.base import UpdateResult
 from pawl.infra.memory import if_out_of_memory
@@ -31,14 +33,16 @@ class TrainerInfo:
 class TrainerWorker:
     def __init__(self, rank: int, size: int, setup: WorkerSetup) -> None:
         self._rank, self._size, self._setup, self._recipe = rank, size, setup, setup.recipe
-        self._journal = setup.run_directory().journal
+        self._journal, self._checkpoints = setup.run_directory().journal, setup.run_directory().checkpoints
         device = prepare_process(setup)
         if size > 1:
             join_ranks(setup, rank, size)
         self._algorithm = build_algorithm(setup.recipe)
         self._trainer = build_trainer(setup.recipe, setup.model.files, device)
         self._shares = self._trainer.slow_reason is None
-        self._buckets: Iterator[WireBucket] | None = None
+        self._buckets: Iterator[WireBucket] = iter(())
+        self._writer = ThreadPoolExecutor(1, "pawl-checkpoint")
+        self._saving: Future[None] | None = None
 
     def describe(self) -> TrainerInfo:
         dtype = choose_dtype(self._recipe.model.precision, self._trainer.device)
@@ -60,18 +64,20 @@ class TrainerWorker:
         notes = {sample.id: Annotation({ADVANTAGES: column}) for sample, column in zip(samples, columns, strict=True)}
         self._journal.write_annotations(entry, groups, notes)
 
-    def pack(self, batch: Batch, updates: list[Update] | None) -> Plan:
-        """`updates` are those that the step had when it was first trained, if this is a replay."""
+    def pack(self, batch: Batch, recipe: Recipe, updates: list[Update] | None) -> Plan:
+        """`recipe` is the step's own. `updates` are those that it had when it was first trained, for a replay."""
         samples = {sample.id: sample for sample in samples_of(self._journal.read(batch))}
-        updates = updates or split_into_updates(list(samples.values()), self._recipe.train)
-        loss, budget = self._algorithm.loss, self._recipe.train.microbatch_tokens
+        if updates is None:
+            updates = split_into_updates(list(samples.values()), recipe.train) if recipe.mode == "train" else []
+        loss, budget = build_algorithm(recipe).loss, self._recipe.train.microbatch_tokens
         return [
             (u, lay_out([samples[id] for id in u.sample_ids], loss, budget, self._size, self._shares)) for u in updates
         ]
 
     @if_out_of_memory("training", f"Lower train.microbatch_tokens. {_LONG_SAMPLE}")
-    def train(self, packed: PackedBatch) -> list[UpdateResult]:
-        loss, sampling = self._algorithm.loss, self._recipe.rollout.sampling
+    def train(self, packed: PackedBatch, recipe: Recipe) -> list[UpdateResult]:
+        loss, sampling = build_algorithm(recipe).loss, recipe.rollout.sampling
+        self._trainer.configure(recipe.train)
         results = []
         for update, layout in self._journal.plan(packed):
             groups = self._journal.read(packed.batch, layout.group_ids[self._rank])
@@ -80,18 +86,24 @@ class TrainerWorker:
             results.append(self._trainer.update(microbatches, loss, layout.totals, sampling, update.lr))
         return results
 
-    def next_weight_bucket(self) -> WireBucket | None:
-        """None after the last bucket. The call after that begins again."""
-        if self._buckets is None:
+    def next_weight_bucket(self, is_first: bool) -> WireBucket | None:
+        """None after the last bucket."""
+        if is_first:
             limit = self._recipe.rollout.engine.weight_bucket_mb << 20
             self._buckets = map(to_wire, self._trainer.weight_buckets(limit))
-        bucket = next(self._buckets, None)
-        if bucket is None:
-            self._buckets = None
-        return bucket
+        return next(self._buckets, None)
 
-    def save(self, folder: Path) -> None:
-        self._trainer.save(folder)
+    def begin_saving(self, progress: Progress) -> None:
+        """Returns as soon as the save before has ended. The files are written while later calls run."""
+        self.check_saving(wait=True)
+        write = self._trainer.snapshot()
+        self._saving = self._writer.submit(self._checkpoints.write_part, progress, write, self._rank, self._size)
+
+    def check_saving(self, wait: bool) -> None:
+        """Raises what the save raised, if it has ended."""
+        if self._saving is not None and (wait or self._saving.done()):
+            saving, self._saving = self._saving, None
+            saving.result()
 
     def load(self, folder: Path) -> None:
         self._trainer.load(folder)

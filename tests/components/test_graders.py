@@ -85,6 +85,26 @@ def test_a_batch_of_the_wrong_length_is_not_misaligned(grader):
         assert all("1 rewards for 2" in grade.error for grade in running.grade(attempts("lose", "7")))
 
 
+def test_a_process_that_is_killed_once_while_grading_costs_nothing(recipe_with, tmp_path):
+    lines = ["import os", "def score(p, c, row):", f"    if os.path.exists({str(tmp_path / 'doom')!r}):"]
+    lines += [f"        os.remove({str(tmp_path / 'doom')!r})", "        os.kill(os.getpid(), 9)", "    return 1"]
+    (tmp_path / "once.py").write_text("\n".join(lines))
+    (tmp_path / "doom").touch()
+    with Grader(recipe_with(f"environment.function={tmp_path}/once.py:score")) as running:
+        assert running.grade(attempts("7"))[0].reward == 1
+    assert not (tmp_path / "doom").exists()
+
+
+def test_the_hash_of_a_reward_covers_the_modules_beside_it(recipe_with, tmp_path):
+    (tmp_path / "own.py").write_text("import decimal, helper\ndef score(p, c, row):\n    return helper.VALUE\n")
+    digests = set()
+    for value in ("1", "22", "1"):
+        (tmp_path / "helper.py").write_text(f"VALUE = {value}")
+        with Grader(recipe_with(f"environment.function={tmp_path}/own.py:score")) as running:
+            digests.add(running.code_digest)
+    assert len(digests) == 2
+
+
 def test_a_process_that_died_while_idle_costs_nothing(grader):
     with grader("plain") as running:
         running._process.kill()

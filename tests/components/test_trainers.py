@@ -110,12 +110,13 @@ def test_a_non_finite_gradient_leaves_no_trace(build, poison):
 def test_a_loaded_trainer_goes_on_exactly_as_the_saved_one(build, family, device, tmp_path):
     saved, loaded = build(family), build(family)
     update(saved, batch(0))
-    saved.save(tmp_path)
+    write = saved.snapshot()
+    update(saved, batch(1))  # Training does not wait for the write, and does not show in it.
+    assert write(tmp_path)
     loaded.load(tmp_path)
     loaded.sleep()
     loaded.wake()
-    for trainer in (saved, loaded):
-        update(trainer, batch(1))
+    update(loaded, batch(1))
     torch.testing.assert_close(weights(loaded), weights(saved), atol=0 if device.type == "cpu" else 1e-5, rtol=0)
 
 

@@ -7,14 +7,22 @@ from contextlib import contextmanager
 
 import pytest
 import ray
-import torch
 
 from pawl import pipelines
 from pawl.components.errors import InputError, PawlError
-from tests.runs import PAWL, eventually, final_weights, read_lines, untimed_metrics, write_recipe
+from tests.runs import (
+    PAWL,
+    SETTINGS,
+    assert_same_run,
+    eventually,
+    finished_stages,
+    flow_runs,
+    read_lines,
+    untimed_metrics,
+    write_recipe,
+)
 
 pytestmark = pytest.mark.usefixtures("prefect_server", "cluster")
-SETTINGS = ("train.steps=7", "train.batch_size=16", "algorithm.kl_coef=0.1", "checkpoint.every=3", "validation.every=2")
 # Counts its calls in a file, and waits at the call that a file names.
 PAUSING_REWARD = """
 import pathlib, time
@@ -29,28 +37,10 @@ def score(prompt, completion, row):
 """
 
 
-@pytest.fixture(scope="module")
-def unbroken(toy, tmp_path_factory, prefect_server, cluster):
-    run_dir = tmp_path_factory.mktemp("unbroken")
-    pipelines.train(toy, *SETTINGS, run_dir=run_dir)
-    return run_dir
-
-
-def assert_same_run(run_dir, expected):
-    torch.testing.assert_close(final_weights(run_dir), final_weights(expected), atol=0, rtol=0)
-    assert untimed_metrics(run_dir) == untimed_metrics(expected)
-    for file in (expected / "rollouts").iterdir():
-        assert (run_dir / "rollouts" / file.name).read_text() == file.read_text()
-
-
-def sampled_files(run_dir):
-    return {file: file.stat().st_mtime_ns for file in run_dir.glob("journal/*/*generate-*/*")}
-
-
 def test_the_same_command_continues_after_sigterm_and_sigkill(toy, unbroken, tmp_path, prefect_server):
     """The driver is a process of its own, and uses existing Ray and Prefect servers named in its environment."""
     (tmp_path / "reward.py").write_text(PAUSING_REWARD)
-    run_dir, calls = tmp_path / "run", tmp_path / "calls"
+    run_dir, calls = tmp_path / "continued", tmp_path / "calls"
     reward = (f"environment.function={tmp_path}/reward.py:score", "environment.timeout=100")
     command = [*PAWL, "train", write_recipe(tmp_path, toy), "--run-dir", run_dir, *SETTINGS, *reward]
     servers = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address, "PREFECT_API_URL": f"{prefect_server.url}/api"}
@@ -75,19 +65,21 @@ def test_the_same_command_continues_after_sigterm_and_sigkill(toy, unbroken, tmp
             pipelines.train(toy, *SETTINGS, run_dir=run_dir)
         driver.terminate()
         assert driver.wait(120) == 75
-    assert (pipelines.status(run_dir)["state"], pipelines.status(run_dir)["step"]) == ("stopped", 1)
+    assert pipelines.status(run_dir).items() >= {"state": "stopped", "step": 1, "checkpoints": [1]}.items()
 
     # Kill it at the first call of step 6's validation: that step is trained and saved, but not finished.
     with paused_at(3 * 6 + 6 * 32 + 1 + 1) as driver:
+        eventually(lambda: pipelines.status(run_dir)["checkpoints"] == [1, 3, 6])
         driver.send_signal(signal.SIGKILL)
-    assert (pipelines.status(run_dir)["step"], pipelines.status(run_dir)["checkpoints"]) == (5, [3, 6])
+    assert pipelines.status(run_dir)["step"] == 5
 
     finished = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert finished.returncode == 0, finished.stderr
-    assert "checkpoint of step 3" in finished.stdout
+    assert "checkpoint of step 6" in finished.stdout
     assert_same_run(run_dir, unbroken)
     assert calls.stat().st_size == 5 * 6 + 7 * 32 + 2  # Only the two interrupted calls were made again.
     assert not (tmp_path / "home/prefect").exists()
+    assert [run.state_name for run in flow_runs(prefect_server, "continued")] == ["Cancelled", "Crashed", "Completed"]
 
 
 def test_a_broken_reward_stops_the_run_and_its_mended_form_reuses_the_samples(toy, unbroken, tmp_path):
@@ -101,11 +93,11 @@ def test_a_broken_reward_stops_the_run_and_its_mended_form_reuses_the_samples(to
     with pytest.raises(PawlError, match=r"All 32 gradings of step 3 failed.*KeyError: 'typo' \(reward\.py, line 2\)"):
         pipelines.train(toy, *settings, run_dir=run_dir)
     assert pipelines.status(run_dir)["state"] == "failed"
-    sampled, unchanged = sampled_files(run_dir), []
+    sampled, unchanged = finished_stages(run_dir, "generate"), []
 
     def compare_at_step_3(event):  # Later checkpoints prune the journal.
         if getattr(event, "step", None) == 3:
-            unchanged.append(sampled_files(run_dir) == sampled)
+            unchanged.append(finished_stages(run_dir, "generate") == sampled)
 
     source.write_text(working + "# Mended.\n")
     pipelines.train(toy, *settings, run_dir=run_dir, listener=compare_at_step_3)

@@ -1,22 +1,25 @@
 """Whole runs through the real Prefect, Ray and MLflow."""
 
+import hashlib
+import json
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 from mlflow import MlflowClient
+from mlflow.artifacts import download_artifacts
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pawl import pipelines
-from pawl.components.errors import OutOfMemoryError, PawlError
+from pawl.components.errors import CannotLearnError, OutOfMemoryError, PawlError
 from pawl.components.records import Sampling
 from pawl.infra.mlflow_server import tracking_uri
 from tests.reference import plain_logprobs
 from tests.runs import eventually, final_weights, read_lines, untimed_metrics
-from tests.tiny import EOS, save_tiny_model
+from tests.tiny import EOS, TOY_REWARD, save_tiny_model
 
 pytestmark = pytest.mark.usefixtures("prefect_server", "cluster")
 STEPS = 40
@@ -26,7 +29,12 @@ STAGES = {"sync_weights", "generate", "score", "logprob", "advantage", "pack", "
 @pytest.fixture(scope="module")
 def learned(toy, tmp_path_factory, prefect_server, cluster):
     run_dir = tmp_path_factory.mktemp("runs") / "learned"
-    settings = (f"train.steps={STEPS}", "rollout.samples_per_prompt=32", "logging.experiment=learned")
+    settings = (
+        f"train.steps={STEPS}",
+        "rollout.samples_per_prompt=32",
+        "health.flat_reward_steps=null",
+        "logging.experiment=learned",
+    )
     pipelines.train(toy, *settings, "validation.every=15", "checkpoint.keep=2", run_dir=run_dir)
     return run_dir
 
@@ -78,6 +86,29 @@ def test_prefect_shows_a_flow_run_for_each_step_with_its_tasks(learned, prefect_
             )
 
         eventually(lambda: completed() == Counter([*STAGES, "sync_weights", "validate"]))
+        (artifact,) = client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": last.id.any_}))
+
+    (tracked,) = MlflowClient(tracking_uri()).search_model_versions("name = 'learned'")
+    assert f"/runs/{tracked.run_id})" in artifact.data
+    assert f"| `train/entropy` | {untimed_metrics(learned)[-1]['train/entropy']:.6g} |" in artifact.data
+    assert read_lines(learned / f"rollouts/step-{STEPS:06}.jsonl")[0]["prompt"] in artifact.data
+
+
+def test_the_registry_has_the_model_with_the_hashes_of_what_made_it(learned, toy, tmp_path):
+    (version,) = MlflowClient(tracking_uri()).search_model_versions("name = 'learned'")
+    download_artifacts(version.source, dst_path=str(tmp_path))
+    (weights,) = tmp_path.glob("*/model.safetensors")
+    assert weights.read_bytes() == (learned / "model/model.safetensors").read_bytes()
+    lineage = json.loads((learned / "lineage.json").read_text())
+    assert version.tags["pawl.sha256.training_data"] == lineage["hashes"]["training data"]
+    assert version.tags["pawl.sha256.final_model"] == lineage["final_model"]["sha256"] != lineage["hashes"]["model"]
+    assert version.tags["pawl.sha256.reward_code"] == hashlib.sha256(TOY_REWARD.encode()).hexdigest()
+
+
+def test_eval_gives_the_last_validations_figures(learned, toy):
+    validation = {name: value for name, value in untimed_metrics(learned)[-1].items() if name.startswith("validation")}
+    assert pipelines.evaluate(toy, model=learned / "model") == validation
+    assert pipelines.evaluate(toy)["validation/accuracy"] == untimed_metrics(learned)[0]["validation/accuracy"]
 
 
 def test_mlflow_has_the_recipe_metrics_histograms_and_rollouts(learned):
@@ -157,10 +188,14 @@ def test_a_hybrid_model_trains_for_an_epoch_on_the_slower_path_and_says_so(toy, 
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").generation_config.eos_token_id == [EOS, 9]
 
 
-def test_a_run_whose_every_gradient_overflowed_is_not_a_success(toy, tmp_path):
-    with pytest.raises(PawlError, match="No update was applied"):
-        pipelines.train(toy, "train.steps=1", "algorithm.loss.entropy_coef=1e300", run_dir=tmp_path)
+def test_a_run_whose_gradients_overflow_stops_and_is_never_a_success(toy, tmp_path):
+    overflowing = "algorithm.loss.entropy_coef=1e300"
+    with pytest.raises(CannotLearnError, match="not finite in each of the last 3 steps"):
+        pipelines.train(toy, overflowing, run_dir=tmp_path)
+    assert pipelines.status(tmp_path).items() >= {"state": "failed", "step": 3, "checkpoints": [3]}.items()
     assert untimed_metrics(tmp_path)[1].items() >= {"train/grad_norm": None, "train/skipped_updates": 1}.items()
+    with pytest.raises(PawlError, match="No update was applied"):  # The steps that stopped it do not do so again.
+        pipelines.train(toy, overflowing, run_dir=tmp_path)
 
 
 def test_running_out_of_memory_names_the_setting(toy, tmp_path):

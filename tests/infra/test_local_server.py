@@ -3,11 +3,12 @@ import sys
 import urllib.request
 from pathlib import Path
 
+import psutil
 import pytest
 
 from pawl.components.errors import PawlError
 from pawl.infra.local_server import Launch, LocalServer
-from tests.runs import eventually
+from tests.runs import descendants, eventually, is_alive
 
 
 def file_server(folder):
@@ -44,6 +45,17 @@ def test_a_server_does_not_outlive_a_killed_user(tmp_path):
         assert answers(url)
         user.kill()
     eventually(lambda: not answers(url))
+
+
+@pytest.mark.parametrize("victim", ["supervisor", "server"])
+def test_a_killed_server_comes_back_at_the_same_address(tmp_path, victim):
+    with file_server(tmp_path) as server:
+        server.wait_until_ready()
+        before = descendants(psutil.Process(), f"127.0.0.1 {server.url.rpartition(':')[2]}")
+        before[victim == "server"].kill()
+        eventually(lambda: not any(map(is_alive, before)))
+        server.wait_until_ready()
+    assert not answers(server.url)
 
 
 def test_a_server_that_fails_to_start_points_to_its_log(tmp_path):

@@ -1,6 +1,7 @@
 import os
 import sys
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 from ray.util.placement_group import placement_group, remove_placement_group
@@ -9,7 +10,9 @@ from pawl.components.errors import OutOfMemoryError, PawlError
 from pawl.infra.cluster import cluster_hardware
 from pawl.infra.memory import if_out_of_memory
 from pawl.infra.placement import plan_placement
+from pawl.infra.pool import Site
 from pawl.infra.pools import Pools
+from pawl.infra.stop import Stop
 
 
 @pytest.fixture
@@ -36,12 +39,13 @@ def probe():
 
 
 @pytest.fixture
-def pools(cluster, recipe_with, probe):
+def pools(cluster, recipe_with, probe, tmp_path):
     @contextmanager
-    def place(*overrides, python=None):
-        placement = plan_placement(recipe_with(*overrides), cluster_hardware())
+    def place(*overrides):
+        recipe = recipe_with(*overrides)
+        placement = plan_placement(recipe, cluster_hardware())
         group = placement_group(placement.bundles)
-        placed = Pools(placement, group, python)
+        placed = Pools(placement, Site(group, tmp_path, Stop()), SimpleNamespace(recipe=recipe))
         try:
             for pool in placed.all:
                 pool.wait(pool.start(probe), probe)
@@ -70,11 +74,12 @@ def test_memory_is_measured_and_running_out_or_dying_is_explained(pools, probe):
         assert pool.call(probe.history) == [[300_000_000, 1 << 60]]
         with pytest.raises(PawlError, match="grader pool died"):
             pool.call(probe.die)
+        assert placed.stop_lost() == ["grader"]
 
 
 def test_the_engine_may_have_its_own_interpreter(pools, probe, tmp_path):
     python = tmp_path / "python"
     python.write_text(f'#!/bin/sh\nWRAPPED=yes exec {sys.executable} "$@"\n')
     python.chmod(0o755)
-    with pools(python=str(python)) as placed:
+    with pools(f"rollout.engine.python={python}") as placed:
         assert [pool.call(probe.variable, "WRAPPED") for pool in placed.all] == [[None], ["yes"], [None]]

@@ -7,10 +7,13 @@ from mlflow import MlflowClient
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pawl.components.inputs import open_inputs
+from pawl.components.storage.adoption import adopt
 from pawl.components.storage.run_directory import RunDirectory
 from pawl.components.summary import Histogram
 from pawl.infra.mlflow_server import tracking_uri
 from pawl.infra.tracking.base import TABLE_COLUMNS, StepReport
+from pawl.infra.tracking.mlflow_sink import MlflowSink
+from pawl.infra.tracking.prefect_sink import step_page
 from pawl.infra.tracking.tracker import Tracker, build_sinks
 
 EXAMPLE = dict.fromkeys(TABLE_COLUMNS) | {"prompt": "caf\u00e9", "completion": "\0 007", "reward": 1.0}
@@ -22,7 +25,7 @@ def track(recipe_with, tmp_path, request):
     def run(reports, *overrides):
         recipe, warnings = recipe_with(f"logging.experiment={request.node.name}", *overrides), []
         directory = RunDirectory(tmp_path)
-        directory.adopt(open_inputs(recipe))
+        adopt(directory, open_inputs(recipe), print)
         with Tracker(build_sinks(recipe, directory), warnings.append, patience=300) as tracker:
             for report in reports:
                 tracker.log(report)
@@ -47,11 +50,32 @@ def test_mlflow_takes_any_name_and_keeps_names_apart(track, mlflow_runs):
     assert sorted(mlflow_runs()[0].data.metrics.values()) == sorted(metrics.values())
 
 
-def test_a_continued_run_is_the_same_mlflow_run(track, mlflow_runs):
-    assert track([REPORT]) + track([StepReport(2, {"train/loss": 0.5})], "train.steps=9") == []
+def test_a_continued_run_is_the_same_mlflow_run_with_no_point_missing_or_doubled(
+    recipe_with, tmp_path, mlflow_runs, request
+):
+    directory, experiment = RunDirectory(tmp_path), f"logging.experiment={request.node.name}"
+    reports = [StepReport(step, {"train/loss": step / 2, "timing/train/total_step_time": 1}) for step in range(6)]
+    # The driver dies with steps 2 and 3 unsent, and the next one is taken back to step 1 by damage.
+    for finished, sent, steps in ((range(4), range(2), 4), (range(4, 6), (1, 4), 9)):
+        recipe = recipe_with(experiment, f"train.steps={steps}")
+        if steps == 4:
+            adopt(directory, open_inputs(recipe), print)
+        for step in finished:
+            directory.metrics.append(step, reports[step].metrics)
+        sink = MlflowSink(recipe, directory)
+        sink.open()
+        for step in sent:
+            sink.log(reports[step])
+    sink.close("FINISHED")
     (run,) = mlflow_runs()
     assert (run.data.params["train.steps"], run.data.tags["changed.train.steps"]) == ("4", "9")
-    assert (run.data.metrics, run.info.status) == ({"train/loss": 0.5}, "FINISHED")
+    history = MlflowClient(tracking_uri()).get_metric_history(run.info.run_id, "train/loss")
+    assert sorted((point.step, point.value) for point in history) == [(step, step / 2) for step in range(6)]
+
+
+def test_what_a_model_writes_stays_text_in_a_steps_artifact():
+    page = step_page(StepReport(1, {}, examples=[EXAMPLE | {"completion": "```\n<b>\0"}]), None)
+    assert page.endswith("````\n```\n<b>\N{REPLACEMENT CHARACTER}\n````")
 
 
 def test_a_refused_value_costs_a_warning_and_not_the_later_steps(track, mlflow_runs):

@@ -1,29 +1,11 @@
 """A run as a person sees it in the two UIs."""
 
-import os
-import shutil
-
 import pytest
 
 from pawl import pipelines
 from tests.runs import pawl, write_recipe
 
 pytestmark = pytest.mark.browser
-# Keeps the browser itself, and anything that a page asks for, on this machine.
-FLAGS = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-
-
-@pytest.fixture
-def page():
-    from playwright.sync_api import sync_playwright
-
-    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
-    assert chromium, "install Chromium, or name it in CHROMIUM"
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium, args=FLAGS).new_page()
-        page.set_viewport_size({"width": 1600, "height": 1400})
-        page.set_default_timeout(120_000)
-        yield page
 
 
 def test_a_run_shows_in_both_uis(toy, tmp_path, page):
@@ -33,7 +15,6 @@ def test_a_run_shows_in_both_uis(toy, tmp_path, page):
 
     result = pawl("train", write_recipe(tmp_path, toy), "train.steps=2", "--run-dir", tmp_path / "seen")
     assert result.returncode == 0, result.stderr
-    expect.set_options(timeout=120_000)
     with pipelines.ui() as addresses:
         with SyncPrefectClient(f"{addresses.prefect}/api") as client:
             step = next(run for run in client.read_flow_runs() if run.name == "step-1")

@@ -1,0 +1,36 @@
+"""Rows from a file in a DVC or Git repository, at a revision."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from pawl.components.data.tables import Table, read_table
+from pawl.components.errors import InputError, brief
+from pawl.components.recipe.schema import DataSource
+from pawl.components.storage.files import hash_file
+
+
+def read_repository(source: DataSource) -> Table:
+    from dvc.api import DVCFileSystem
+
+    revision = source.revision or "HEAD"  # Never the working tree, which no commit would describe.
+    name = f"{source.path} in {source.repo} at {revision}"
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, PurePosixPath(str(source.path)).name)
+        try:
+            repository = DVCFileSystem(source.repo, rev=revision, skip_instance_cache=True)
+            path = "/" + str(source.path).lstrip("/")
+            details, commit = repository.info(path), repository.repo.get_rev()
+            if details["type"] == "file":
+                repository.get_file(path, str(copy))
+            repository.repo.close()
+        except Exception as error:  # DVC, Git and each kind of remote have their own types for this one fault.
+            raise InputError(f"{name}: cannot be fetched ({brief(error)})") from None
+        if not copy.is_file():
+            raise InputError(f"{name}: is a folder, not a file")
+        origin = {"repo": source.repo, "path": source.path, "revision": revision, "commit": commit}
+        origin |= {"md5": details.get("md5"), "sha256": hash_file(copy)}
+        try:
+            return replace(read_table(copy), name=name, origin=origin)
+        except InputError as error:
+            raise InputError(str(error).replace(str(copy), name)) from None

@@ -1,0 +1,168 @@
+"""A copy of the run directory in an S3-compatible bucket, from which another machine can continue the run.
+
+`mirror.json` lists the files of one consistent state and is written after them, so a copy that was cut short leaves
+the state before it. `owner` names the process that may write: the last one to have continued the run.
+"""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from pawl.components.errors import DamagedError, InputError, PawlError, brief
+from pawl.components.storage import files
+from pawl.components.storage.run_directory import RunDirectory
+
+Listing = dict[str, list[int]]  # Size and time of change, by path.
+_INDEX, _OWNER = "mirror.json", "owner"
+_FOLDERS = ("journal", "checkpoints", "rollouts", "validation", "model")
+_TRANSFERS = 8
+
+
+def require_mirror_package() -> None:
+    if importlib.util.find_spec("boto3") is None:
+        raise InputError("checkpoint.mirror needs a package that is not installed: pip install boto3")
+
+
+class Mirror:
+    """Credentials, region and endpoint come from boto3's usual places, such as `AWS_ENDPOINT_URL`."""
+
+    def __init__(self, url: str, directory: RunDirectory, tell: Callable[[str], None]) -> None:
+        import boto3
+
+        self._url = url.replace("{name}", directory.path.name).rstrip("/")
+        self._bucket, _, self._prefix = self._url.removeprefix("s3://").partition("/")
+        self._directory, self._tell = directory, tell
+        self._staging = directory.path / ".mirroring"
+        self._token = uuid.uuid4().hex.encode()
+        self._uploaded: Listing = {}
+        self._sender = ThreadPoolExecutor(1, "pawl-mirror")
+        self._sending: Future[None] | None = None
+        self._is_behind = False
+        with self._as_input_error():
+            self._s3 = boto3.client("s3")
+
+    def fetch_if_needed(self) -> None:
+        """Fill an empty directory from the mirror. Refuse a mirror whose steps going on here would overwrite."""
+        directory = self._directory
+        with self._as_input_error():
+            content = self._get(_INDEX)
+            index = files.parse_record(content, f"{self._url}/{_INDEX}") if content else None
+            if index is None:
+                if directory.restoring_file.exists():
+                    raise InputError(f"{directory.path} was being fetched from a mirror, and {self._url} holds none.")
+                return
+            self._uploaded = index["files"]
+            if directory.restoring_file.exists() or not directory.lineage_file.exists():
+                self._tell(f"Fetching the run from {self._url}, where it has {index['step']} steps.")
+                self._download()
+            elif index["step"] and index["run_id"] != directory.lineage()["run_id"]:
+                raise InputError(f"checkpoint.mirror: {self._url} holds another run. Choose another prefix.")
+            elif index["step"] > directory.last_trained_step():
+                raise InputError(
+                    f"{self._url} has {index['step']} steps and {directory.path} has fewer. "
+                    "To go on from the mirror, choose an empty --run-dir."
+                )
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[Callable[[], None]]:
+        """Yields a function that begins a copy in the background. At the end, one more is waited for."""
+        with self._as_input_error():
+            self._s3.put_object(Bucket=self._bucket, Key=self._key(_OWNER), Body=self._token)
+        try:
+            yield self._push
+        finally:
+            self._collect()
+            self._push()
+            self._collect()
+            self._sender.shutdown()
+        if self._is_behind:
+            raise PawlError(f"The run is finished, but {self._url} is behind. The same command copies the rest.")
+
+    def _push(self) -> None:
+        if self._sending is None or self._sending.done():
+            self._collect()
+            try:
+                self._sending = self._sender.submit(self._upload, self._stage())
+            except OSError as error:
+                self._sending = Future()
+                self._sending.set_exception(error)
+
+    def _collect(self) -> None:
+        if self._sending is not None:
+            error, self._sending = self._sending.exception(), None
+            if error and not self._is_behind:
+                self._tell(f"The mirror {self._url} is behind, but the run goes on: {brief(error)}")
+            self._is_behind = error is not None
+
+    def _stage(self) -> dict[str, Any]:
+        """Link what has changed into a folder of its own, where pruning does not reach. Returns the index."""
+        directory, listing = self._directory, {}
+        shutil.rmtree(self._staging, ignore_errors=True)
+        self._staging.mkdir()
+        growing = (directory.metrics.path, directory.checksums.path)
+        records = (directory.lineage_file, directory.recipe_file, directory.state_file, *growing)
+        stored = (path for folder in _FOLDERS for path in files.files_in(directory.path / folder))
+        for path in (*filter(Path.exists, records), *stored):
+            name, details = path.relative_to(directory.path).as_posix(), path.stat()
+            listing[name] = [details.st_size, details.st_mtime_ns]
+            if self._uploaded.get(name) != listing[name]:
+                (shutil.copy2 if path in growing else files.link_or_copy)(path, self._staging / name)
+        return {"run_id": directory.lineage()["run_id"], "step": directory.last_trained_step(), "files": listing}
+
+    def _upload(self, index: dict[str, Any]) -> None:
+        def send(path: Path) -> None:
+            self._s3.upload_file(str(path), self._bucket, self._key(path.relative_to(self._staging).as_posix()))
+
+        self._require_ownership()
+        staged = files.files_in(self._staging)
+        with ThreadPoolExecutor(_TRANSFERS) as threads:
+            # The records at the top replace those of the state before, so they go when all else has arrived.
+            list(threads.map(send, [path for path in staged if path.parent != self._staging]))
+            self._require_ownership()
+            list(threads.map(send, [path for path in staged if path.parent == self._staging]))
+            self._s3.put_object(Bucket=self._bucket, Key=self._key(_INDEX), Body=files.record_text(index).encode())
+            gone, self._uploaded = self._uploaded.keys() - index["files"].keys(), index["files"]
+            list(threads.map(lambda name: self._s3.delete_object(Bucket=self._bucket, Key=self._key(name)), gone))
+        shutil.rmtree(self._staging)
+
+    def _download(self) -> None:
+        def fetch(name: str) -> None:
+            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+                raise DamagedError(f"{self._url}/{_INDEX} names a file outside the run: {name}")
+            path, (_, changed) = self._directory.path / name, self._uploaded[name]
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._s3.download_file(self._bucket, self._key(name), str(path))
+            os.utime(path, ns=(changed, changed))
+
+        self._directory.restoring_file.touch()
+        with ThreadPoolExecutor(_TRANSFERS) as threads:
+            list(threads.map(fetch, self._uploaded))
+        self._directory.restoring_file.unlink()
+
+    def _require_ownership(self) -> None:
+        if self._get(_OWNER) != self._token:
+            raise PawlError("another process has continued the run from it")
+
+    def _get(self, name: str) -> bytes | None:
+        try:
+            return self._s3.get_object(Bucket=self._bucket, Key=self._key(name))["Body"].read()
+        except self._s3.exceptions.NoSuchKey:
+            return None
+
+    def _key(self, name: str) -> str:
+        return f"{self._prefix}/{name}"
+
+    @contextlib.contextmanager
+    def _as_input_error(self) -> Iterator[None]:
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        try:
+            yield
+        except (BotoCoreError, ClientError, ValueError) as error:
+            raise InputError(f"checkpoint.mirror: cannot use {self._url} ({brief(error)})") from None

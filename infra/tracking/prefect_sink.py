@@ -1,0 +1,51 @@
+"""Prefect: an artifact on each step's flow run, with its figures, a few samples and a link to MLflow."""
+
+import re
+from collections.abc import Callable
+
+from prefect import get_client
+from prefect.client.schemas.actions import ArtifactCreate
+
+from pawl.infra.tracking.base import Outcome, StepReport
+
+_FIGURES = ("reward", "loss", "grad_norm", "entropy", "kl_penalty", "token_mult_prob_error", "truncation_rate")
+_SHOWN = (*(f"train/{name}" for name in _FIGURES), "validation/accuracy", "timing/train/total_step_time")
+_SAMPLES = 3
+_LONGEST_TEXT = 2000
+
+
+class PrefectSink:
+    name = "Prefect"
+
+    def __init__(self, mlflow_link: Callable[[], str | None]) -> None:
+        self._client = get_client(sync_client=True)  # Here, since the sinks' threads do not see Prefect's settings.
+        self._mlflow_link = mlflow_link
+
+    def open(self) -> None:
+        self._client.__enter__()
+
+    def log(self, report: StepReport) -> None:
+        page = step_page(report, self._mlflow_link())
+        artifact = ArtifactCreate(
+            type="markdown", description=f"Step {report.step}", data=page, flow_run_id=report.flow_run_id
+        )
+        self._client.create_artifact(artifact)
+
+    def close(self, outcome: Outcome) -> None:
+        self._client.__exit__(None, None, None)
+
+
+def step_page(report: StepReport, mlflow_link: str | None) -> str:
+    parts = [f"[This run in MLflow]({mlflow_link})"] if mlflow_link else []
+    rows = (f"| `{name}` | {report.metrics[name]:.6g} |" for name in _SHOWN if name in report.metrics)
+    parts.append("\n".join(["| Figure | Value |", "|---|---|", *rows]))
+    for row in report.examples[:_SAMPLES]:
+        parts += [f"### Reward {row['reward']:g}", _verbatim(row["prompt"]), _verbatim(row["completion"])]
+    return "\n\n".join(parts)
+
+
+def _verbatim(text: str) -> str:
+    """A model may write anything: Markdown, HTML, or a character that PostgreSQL refuses."""
+    text = re.sub("[\0\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text[:_LONGEST_TEXT])
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"

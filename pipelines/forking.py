@@ -1,0 +1,84 @@
+"""Branch a run after one of its steps, or do a step again."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pawl.components.errors import InputError
+from pawl.components.handles import STAGES, Listener, Stage
+from pawl.components.inputs import Inputs
+from pawl.components.recipe.load import load_recipe
+from pawl.components.recipe.schema import Recipe
+from pawl.components.storage import files
+from pawl.components.storage.branching import branch, require_within_reach, stored_recipe
+from pawl.components.storage.run_directory import RunDirectory
+from pawl.pipelines.inspecting import status
+from pawl.pipelines.launching import launch
+
+
+def fork(
+    parent_dir: str | os.PathLike[str],
+    *overrides: str,
+    at_step: int | None = None,
+    from_stage: Stage | None = None,
+    run_dir: str | os.PathLike[str] | None = None,
+    listener: Listener = lambda event: None,
+) -> dict[str, Any]:
+    """Train a new run that shares the parent's first `at_step` steps. The same call continues it.
+
+    The next step reuses every journalled stage that the overrides leave valid, or only those before `from_stage`.
+    """
+    parent = RunDirectory.existing(Path(parent_dir))
+    _check_stage(from_stage)
+    usual = parent.path.with_name(f"{parent.path.name}-at-{at_step}-{files.digest_of(overrides, from_stage)[:6]}")
+    path = Path(run_dir).absolute() if run_dir else usual
+    # A fork that exists needs nothing more of its parent, which may have moved on.
+    step = at_step if at_step is not None and RunDirectory(path).lineage() else require_within_reach(parent, at_step)
+    recipe = forked_recipe(stored_recipe(parent), overrides)
+    return status(launch(recipe, lambda inputs: branch(parent, step, inputs, path, from_stage), listener).path)
+
+
+def rerun(
+    run_dir: str | os.PathLike[str],
+    step: int,
+    stage: Stage,
+    *overrides: str,
+    fork_dir: str | os.PathLike[str] | None = None,
+    request: str | None = None,
+    listener: Listener = lambda event: None,
+) -> dict[str, Any]:
+    """Do `step` again from `stage`, and go on to the end. A step that was trained on is left alone and forked.
+
+    A second call with the same `request` and `fork_dir` continues the first, and does not begin again.
+    """
+    directory = RunDirectory.existing(Path(run_dir))
+    _check_stage(stage)
+    if request and directory.state().get("rerun") == request:
+        return status(launch(load_recipe(stored_recipe(directory), overrides), lambda _: directory, listener).path)
+    trained = directory.last_trained_step()
+    if not 1 <= step <= trained + 1:
+        raise InputError(f"{directory.path} has {trained} trained steps, so step must be from 1 to {trained + 1}.")
+    if step <= trained:
+        listener(f"Step {step} has been trained on, so this is a fork after step {step - 1}.")
+        return fork(run_dir, *overrides, at_step=step - 1, from_stage=stage, run_dir=fork_dir, listener=listener)
+
+    def forget(_: Inputs) -> RunDirectory:
+        with directory.owned():
+            if directory.last_trained_step() >= step:
+                raise InputError(f"Step {step} has been trained on meanwhile. Ask again to get a fork.")
+            directory.journal.forget_from(step, stage)
+            directory.update_state(rerun=request)
+        return directory
+
+    return status(launch(load_recipe(stored_recipe(directory), overrides), forget, listener).path)
+
+
+def forked_recipe(stored: dict[str, Any], overrides: Sequence[str]) -> Recipe:
+    """Without the parent's mirror, which is the parent's alone."""
+    return load_recipe(stored, ["checkpoint.mirror=null", *overrides])
+
+
+def _check_stage(stage: str | None) -> None:
+    if stage is not None and stage not in STAGES:
+        raise InputError(f"{stage} is not a stage. Choose from {', '.join(STAGES)}.")

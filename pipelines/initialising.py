@@ -1,0 +1,46 @@
+"""Make a user's project: a recipe, a reward, sample data, a DVC pipeline and Prefect deployments."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from pawl.components.data import word_problems
+from pawl.components.errors import InputError
+from pawl.components.storage.files import write_lines
+from pawl.infra.environment import prepare_environment
+
+_TEMPLATE = Path(__file__).parent / "project"
+_RAW_DATA = "data/raw.jsonl"
+_SAMPLE_ROWS = 640
+_IGNORED = "/runs/\n__pycache__/\n"
+
+
+def init(folder: str | os.PathLike[str] = ".") -> list[str]:
+    """Returns the files made. It overwrites none, and starts a Git and a DVC repository where there is none."""
+    root = Path(folder).absolute()
+    templates = sorted(path for path in _TEMPLATE.iterdir() if path.is_file())
+    made = [*(path.name for path in templates), _RAW_DATA]
+    if root.exists() and not root.is_dir():
+        raise InputError(f"{root} is not a folder.")
+    if taken := [name for name in made if (root / name).exists()]:
+        raise InputError(f"{root} has {', '.join(taken)} already. Choose another folder.")
+    if shutil.which("git") is None:
+        raise InputError("git is not installed, and DVC needs it.")
+    prepare_environment()
+    from dvc.repo import Repo
+
+    root.mkdir(parents=True, exist_ok=True)
+    if subprocess.run(["git", "-C", root, "rev-parse"], capture_output=True).returncode:
+        subprocess.run(["git", "init", "--quiet", root], check=True)
+    if not (root / ".dvc").exists():
+        with Repo.init(str(root), subdir=not (root / ".git").exists()) as repo, repo.config.edit() as config:
+            config["core"].update(analytics=False, check_update=False)
+    for template in templates:
+        shutil.copyfile(template, root / template.name)
+    write_lines(root / _RAW_DATA, word_problems.generate("train")[:_SAMPLE_ROWS])
+    with (root / ".gitignore").open("a") as ignored:
+        ignored.write(f"\n{_IGNORED}" if ignored.tell() else _IGNORED)
+    with Repo(str(root)) as repo:
+        repo.add(str(root / _RAW_DATA))
+    return made

@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument("--shots", type=int, default=0, help="worked examples before each question")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--microbatch-tokens", type=int, default=1024, help="Pawl's")
+    parser.add_argument("--microbatch-tokens", type=int, default=768, help="Pawl's")
     parser.add_argument("--trl-microbatch", type=int, nargs="*", default=[4, 8], help="sizes to try, in samples")
     parser.add_argument("--trl-options", type=json.loads, default={}, help="more GRPOConfig settings, as JSON")
     arguments = parser.parse_args()

@@ -40,8 +40,9 @@ def _from_the_newest_sound_state(run: RunHandle) -> None:
 
 
 def _steps(run: RunHandle, progress: Progress, last: int) -> Progress:
+    session = Session.of(run)
     while progress.step < last:
-        Session.of(run).watch.before_step()
+        session.watch.before_step(session.saver.longest_seconds)
         progress = on_policy_step(run, progress.step + 1, progress)
     return progress
 

@@ -24,6 +24,10 @@ _FOLDERS = ("journal", "checkpoints", "rollouts", "validation", "model")
 _TRANSFERS = 8
 
 
+class _TakenOverError(PawlError):
+    pass
+
+
 def require_mirror_package() -> None:
     if importlib.util.find_spec("boto3") is None:
         raise InputError("checkpoint.mirror needs a package that is not installed: pip install boto3")
@@ -39,11 +43,13 @@ class Mirror:
         self._bucket, _, self._prefix = self._url.removeprefix("s3://").partition("/")
         self._directory, self._tell = directory, tell
         self._staging = directory.path / ".mirroring"
+        self._growing = (directory.metrics.path, directory.checksums.path)
         self._token = uuid.uuid4().hex.encode()
         self._uploaded: Listing = {}
+        self._step = 0  # Of the mirror as it was found.
         self._sender = ThreadPoolExecutor(1, "pawl-mirror")
         self._sending: Future[None] | None = None
-        self._is_behind = False
+        self._failure: BaseException | None = None
         with self._as_input_error():
             self._s3 = boto3.client("s3")
 
@@ -63,17 +69,19 @@ class Mirror:
                 self._download()
             elif index["step"] and index["run_id"] != directory.lineage()["run_id"]:
                 raise InputError(f"checkpoint.mirror: {self._url} holds another run. Choose another prefix.")
-            elif index["step"] > directory.last_trained_step():
-                raise InputError(
-                    f"{self._url} has {index['step']} steps and {directory.path} has fewer. "
-                    "To go on from the mirror, choose an empty --run-dir."
-                )
+            self._step = index["step"]
+        self._refuse_to_go_back()
 
     @contextlib.contextmanager
     def following(self) -> Iterator[Callable[[], None]]:
         """Yields a function that begins a copy in the background. At the end, one more is waited for."""
+        self._refuse_to_go_back()  # Again, since damage may have taken the directory back.
         with self._as_input_error():
             self._s3.put_object(Bucket=self._bucket, Key=self._key(_OWNER), Body=self._token)
+            # The owner before may have pruned some since its index was read.
+            pages = self._s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=self._key(""))
+            present = {item["Key"] for page in pages for item in page.get("Contents", [])}
+            self._uploaded = {name: stamp for name, stamp in self._uploaded.items() if self._key(name) in present}
         try:
             yield self._push
         finally:
@@ -81,8 +89,20 @@ class Mirror:
             self._push()
             self._collect()
             self._sender.shutdown()
-        if self._is_behind:
+        if isinstance(self._failure, _TakenOverError):
+            raise PawlError(
+                f"The run is finished here, but another process has continued it from {self._url}. "
+                "The same command would replace that process's copy with this one."
+            )
+        if self._failure:
             raise PawlError(f"The run is finished, but {self._url} is behind. The same command copies the rest.")
+
+    def _refuse_to_go_back(self) -> None:
+        if self._step > self._directory.last_trained_step():
+            raise InputError(
+                f"{self._url} has {self._step} steps and {self._directory.path} has fewer that are sound. "
+                "To go on from the mirror, choose an empty --run-dir."
+            )
 
     def _push(self) -> None:
         if self._sending is None or self._sending.done():
@@ -96,23 +116,22 @@ class Mirror:
     def _collect(self) -> None:
         if self._sending is not None:
             error, self._sending = self._sending.exception(), None
-            if error and not self._is_behind:
-                self._tell(f"The mirror {self._url} is behind, but the run goes on: {brief(error)}")
-            self._is_behind = error is not None
+            if error and not self._failure:
+                self._tell(f"The mirror {self._url} is behind, but the run goes on: {error}")
+            self._failure = error
 
     def _stage(self) -> dict[str, Any]:
         """Link what has changed into a folder of its own, where pruning does not reach. Returns the index."""
         directory, listing = self._directory, {}
         shutil.rmtree(self._staging, ignore_errors=True)
         self._staging.mkdir()
-        growing = (directory.metrics.path, directory.checksums.path)
-        records = (directory.lineage_file, directory.recipe_file, directory.state_file, *growing)
+        records = (directory.lineage_file, directory.recipe_file, directory.state_file, *self._growing)
         stored = (path for folder in _FOLDERS for path in files.files_in(directory.path / folder))
         for path in (*filter(Path.exists, records), *stored):
             name, details = path.relative_to(directory.path).as_posix(), path.stat()
             listing[name] = [details.st_size, details.st_mtime_ns]
             if self._uploaded.get(name) != listing[name]:
-                (shutil.copy2 if path in growing else files.link_or_copy)(path, self._staging / name)
+                (shutil.copy2 if path in self._growing else files.link_or_copy)(path, self._staging / name)
         return {"run_id": directory.lineage()["run_id"], "step": directory.last_trained_step(), "files": listing}
 
     def _upload(self, index: dict[str, Any]) -> None:
@@ -135,9 +154,11 @@ class Mirror:
         def fetch(name: str) -> None:
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
                 raise DamagedError(f"{self._url}/{_INDEX} names a file outside the run: {name}")
-            path, (_, changed) = self._directory.path / name, self._uploaded[name]
+            path, (size, changed) = self._directory.path / name, self._uploaded[name]
             path.parent.mkdir(parents=True, exist_ok=True)
             self._s3.download_file(self._bucket, self._key(name), str(path))
+            if path in self._growing and path.stat().st_size > size:  # From a later copy that was cut short.
+                os.truncate(path, size)
             os.utime(path, ns=(changed, changed))
 
         self._directory.restoring_file.touch()
@@ -147,7 +168,7 @@ class Mirror:
 
     def _require_ownership(self) -> None:
         if self._get(_OWNER) != self._token:
-            raise PawlError("another process has continued the run from it")
+            raise _TakenOverError("another process has continued the run from it")
 
     def _get(self, name: str) -> bytes | None:
         try:
@@ -160,9 +181,10 @@ class Mirror:
 
     @contextlib.contextmanager
     def _as_input_error(self) -> Iterator[None]:
+        from boto3.exceptions import Boto3Error
         from botocore.exceptions import BotoCoreError, ClientError
 
         try:
             yield
-        except (BotoCoreError, ClientError, ValueError) as error:
+        except (Boto3Error, BotoCoreError, ClientError, ValueError) as error:
             raise InputError(f"checkpoint.mirror: cannot use {self._url} ({brief(error)})") from None

@@ -11,6 +11,7 @@ from pawl.infra.workers.trainer import TrainerWorker
 class Saver:
     def __init__(self, directory: RunDirectory, trainers: Pool[TrainerWorker], settings: CheckpointSettings) -> None:
         self.newest_step = 0  # Of the checkpoints that have been begun or loaded.
+        self.longest_seconds = 0.0
         self._directory = directory
         self._trainers = trainers
         self._settings = settings
@@ -23,7 +24,7 @@ class Saver:
 
     def check(self, wait: bool = False) -> None:
         """Raises the failure of a save, such as a full disk."""
-        self._trainers.call(TrainerWorker.check_saving, wait)
+        self.longest_seconds = max(self.longest_seconds, *self._trainers.call(TrainerWorker.check_saving, wait))
 
     def prune(self, finished_step: int) -> None:
         """A checkpoint counts once it is in place and its step has its line of metrics."""

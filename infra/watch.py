@@ -30,7 +30,7 @@ class Watch:
             self._lines.append({"step": step, **metrics})
             self._seconds.append(metrics["timing/train/total_step_time"] or 0)
 
-    def before_step(self) -> None:
+    def before_step(self, save_seconds: float) -> None:
         rollout, saving = self._recipe.rollout, self._recipe.checkpoint
         samples = rollout.prompts_per_step * rollout.samples_per_prompt
         if reason := diagnose(self._lines, self._recipe.health, samples):
@@ -38,7 +38,7 @@ class Watch:
             raise CannotLearnError(f"The run cannot learn. {reason}")
         # Each start takes a step at least, or a job that is queued again and again would never end.
         if saving.budget_seconds is not None and self._seconds:
-            one_more_and_a_save = 2 * max(self._seconds)
-            if time.monotonic() - self._began + one_more_and_a_save > saving.budget_seconds:
+            needed = 2 * (max(self._seconds) + save_seconds)  # A save may have to wait for the one before.
+            if time.monotonic() - self._began + needed > saving.budget_seconds:
                 self._stop.request(f"another step might pass checkpoint.must_save_by ({saving.must_save_by})")
         self._stop.check()

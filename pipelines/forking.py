@@ -11,7 +11,9 @@ from pawl.components.inputs import Inputs
 from pawl.components.recipe.load import load_recipe
 from pawl.components.recipe.schema import Recipe
 from pawl.components.storage import files
+from pawl.components.storage.adoption import refuse_other_run
 from pawl.components.storage.branching import branch, require_within_reach, stored_recipe
+from pawl.components.storage.lineage import describe_lineage
 from pawl.components.storage.run_directory import RunDirectory
 from pawl.pipelines.inspecting import status
 from pawl.pipelines.launching import launch
@@ -29,12 +31,14 @@ def fork(
 
     The next step reuses every journalled stage that the overrides leave valid, or only those before `from_stage`.
     """
-    parent = RunDirectory.existing(Path(parent_dir))
+    parent = RunDirectory(Path(os.path.normpath(Path(parent_dir).absolute())))
     _check_stage(from_stage)
     usual = parent.path.with_name(f"{parent.path.name}-at-{at_step}-{files.digest_of(overrides, from_stage)[:6]}")
     path = Path(run_dir).absolute() if run_dir else usual
-    # A fork that exists needs nothing more of its parent, which may have moved on.
-    step = at_step if at_step is not None and RunDirectory(path).lineage() else require_within_reach(parent, at_step)
+    origin = {"run_dir": str(parent.path), "step": at_step, "from_stage": from_stage}
+    if origin.items() <= RunDirectory(path).lineage().get("parent", {}).items():
+        return _continue(RunDirectory(path), overrides, listener)  # Its parent may have moved on, or be gone.
+    step = require_within_reach(RunDirectory.existing(parent.path), at_step)
     recipe = forked_recipe(stored_recipe(parent), overrides)
     return status(launch(recipe, lambda inputs: branch(parent, step, inputs, path, from_stage), listener).path)
 
@@ -55,7 +59,7 @@ def rerun(
     directory = RunDirectory.existing(Path(run_dir))
     _check_stage(stage)
     if request and directory.state().get("rerun") == request:
-        return status(launch(load_recipe(stored_recipe(directory), overrides), lambda _: directory, listener).path)
+        return _continue(directory, overrides, listener)
     trained = directory.last_trained_step()
     if not 1 <= step <= trained + 1:
         raise InputError(f"{directory.path} has {trained} trained steps, so step must be from 1 to {trained + 1}.")
@@ -63,8 +67,9 @@ def rerun(
         listener(f"Step {step} has been trained on, so this is a fork after step {step - 1}.")
         return fork(run_dir, *overrides, at_step=step - 1, from_stage=stage, run_dir=fork_dir, listener=listener)
 
-    def forget(_: Inputs) -> RunDirectory:
+    def forget(inputs: Inputs) -> RunDirectory:
         with directory.owned():
+            refuse_other_run(directory, describe_lineage(inputs))
             if directory.last_trained_step() >= step:
                 raise InputError(f"Step {step} has been trained on meanwhile. Ask again to get a fork.")
             directory.journal.forget_from(step, stage)
@@ -77,6 +82,10 @@ def rerun(
 def forked_recipe(stored: dict[str, Any], overrides: Sequence[str]) -> Recipe:
     """Without the parent's mirror, which is the parent's alone."""
     return load_recipe(stored, ["checkpoint.mirror=null", *overrides])
+
+
+def _continue(directory: RunDirectory, overrides: Sequence[str], listener: Listener) -> dict[str, Any]:
+    return status(launch(load_recipe(stored_recipe(directory), overrides), lambda _: directory, listener).path)
 
 
 def _check_stage(stage: str | None) -> None:

@@ -12,6 +12,8 @@ def advantage(run: RunHandle, batch: Batch) -> Batch:
     entry = session.journal.entry(batch.step, "advantage", batch.entries, session.recipe.algorithm)
     with session.meter.stage("advantage", session.pools.trainer_pool):
         if session.journal.result(entry) is None:
+            if session.recipe.mode == "train":  # New advantages lead to new weights.
+                session.journal.forget_after(batch.step)
             session.pools.trainers().call_first(TrainerWorker.advantage, entry, batch)
             session.journal.finish(entry, batch)
     return batch.extended(entry)

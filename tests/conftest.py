@@ -87,7 +87,7 @@ def unbroken(toy, tmp_path_factory, prefect_server, cluster):
 
 
 @pytest.fixture
-def page():
+def page(tmp_path):
     from playwright.sync_api import expect, sync_playwright
 
     chromium = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
@@ -98,3 +98,4 @@ def page():
         page.set_viewport_size({"width": 1600, "height": 1400})
         page.set_default_timeout(60_000)
         yield page
+        page.screenshot(path=tmp_path / "last-page.png")

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable
+from typing import Any
 
 import yaml
 
@@ -19,15 +20,20 @@ def recipe_text(recipe: Recipe) -> bytes:
     return yaml.safe_dump(as_mapping(recipe), sort_keys=False, allow_unicode=True).encode()
 
 
-def adopt(directory: RunDirectory, inputs: Inputs, tell: Callable[[str], None]) -> None:
-    """Record these inputs as the run's, or refuse them if its trained steps were made from others."""
-    stored, current = directory.lineage(), lineage.describe_lineage(inputs)
-    steps_done = directory.last_trained_step()
-    if steps_done and (changes := lineage.differences(stored, current)):
+def refuse_other_run(directory: RunDirectory, current: dict[str, Any]) -> None:
+    """`current` is the lineage of the inputs that are to continue it."""
+    if directory.last_trained_step() and (changes := lineage.differences(directory.lineage(), current)):
         listed = "".join(f"\n  {change}" for change in changes)
         raise InputError(
             f"{directory.path} holds another run:{listed}\nChoose another --run-dir, or branch it with `pawl fork`."
         )
+
+
+def adopt(directory: RunDirectory, inputs: Inputs, tell: Callable[[str], None]) -> None:
+    """Record these inputs as the run's, or refuse them if its trained steps were made from others."""
+    stored, current = directory.lineage(), lineage.describe_lineage(inputs)
+    steps_done = directory.last_trained_step()
+    refuse_other_run(directory, current)
     too_short = InputError(f"{directory.path} has {steps_done} steps already, more than the recipe asks for.")
     if (inputs.recipe.train.steps or steps_done) < steps_done:
         raise too_short
@@ -40,17 +46,21 @@ def adopt(directory: RunDirectory, inputs: Inputs, tell: Callable[[str], None]) 
         raise too_short
 
     recipe = recipe_text(inputs.recipe)
-    if steps_done:
+    if stays_finished:  # Other data or code has had no part in it.
+        current = stored
+    elif steps_done:
         current = lineage.continued(stored, current, trained.step + 1)
     else:  # Nothing is trained yet, so anything may change, but a change voids the first validation.
         stored_recipe = directory.recipe_file.read_bytes() if directory.recipe_file.exists() else None
+        if stored and lineage.differences(stored, current):
+            directory.journal.forget_after(1)
         if stored_recipe != recipe or not current.items() <= stored.items():
             directory.metrics.path.unlink(missing_ok=True)
-            directory.state_file.unlink(missing_ok=True)
             stored["run_id"] = uuid.uuid4().hex
         current = stored | current
     files.write_record(directory.lineage_file, current)
     files.write_atomically(directory.recipe_file, recipe)
+    directory.checksums.drop_torn_line()
     directory.checksums.record([directory.recipe_file])
     if not stays_finished:
         directory.checksums.forget([directory.metrics.path])

@@ -14,6 +14,7 @@ from pawl.components.handles import Stage
 from pawl.components.inputs import Inputs
 from pawl.components.storage import files, lineage
 from pawl.components.storage.adoption import recipe_text
+from pawl.components.storage.recovery import repair
 from pawl.components.storage.run_directory import RunDirectory
 
 
@@ -52,12 +53,9 @@ def stored_recipe(directory: RunDirectory, step: int | None = None) -> dict[str,
 
 
 def branch(parent: RunDirectory, step: int, inputs: Inputs, path: Path, from_stage: Stage | None) -> RunDirectory:
-    """Make the fork, unless `path` is that fork already. The stages from `from_stage` on are not taken over."""
+    """The next step's stages from `from_stage` on are not taken over."""
     theirs, ours = parent.lineage(), lineage.describe_lineage(inputs)
     origin = {"run_id": theirs["run_id"], "step": step, "from_stage": from_stage}
-    fork = RunDirectory(path)
-    if origin.items() <= fork.lineage().get("parent", {}).items():
-        return fork
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} exists already. Choose another --run-dir for the fork.")
     require_within_reach(parent, step)
@@ -67,6 +65,7 @@ def branch(parent: RunDirectory, step: int, inputs: Inputs, path: Path, from_sta
 
     draft = RunDirectory(path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial"))
     draft.path.mkdir(parents=True)
+    faults: list[str] = []
     try:
         reusable = _reusable_entries(parent, ours, step, from_stage)
         for source in [*_inherited_files(parent, step), *(file for e in reusable for file in files.files_in(e))]:
@@ -83,10 +82,14 @@ def branch(parent: RunDirectory, step: int, inputs: Inputs, path: Path, from_sta
             "reward_code": lineage.reward_history(theirs, ours, step + 1),
         }
         files.write_record(draft.lineage_file, ours | history)
+        repair(draft, faults.append)
         draft.path.rename(path)
+    except (InputError, FileNotFoundError) as error:
+        reason = faults[0].replace(str(draft.path), str(parent.path)) if faults else error
+        raise InputError(f"Step {step} of {parent.path} is damaged, or was pruned meanwhile. {reason}") from None
     finally:
         shutil.rmtree(draft.path, ignore_errors=True)
-    return fork
+    return RunDirectory(path)
 
 
 def _require_same_model(theirs: dict[str, Any], ours: dict[str, Any]) -> None:

@@ -130,6 +130,13 @@ class Journal:
         for entry in set(self.entries(step)) - set(self.entries_before(step, stage)):
             files.remove_folder(self.folder / entry)
 
+    def forget_after(self, step: int) -> None:
+        """Forget what was sampled from the weights after this step. A fork may have that from its parent."""
+        self.forget_from(step, "train")
+        for later in self.steps():
+            if later > step:
+                files.remove_folder(self.step_folder(later))
+
     def forget_through(self, last_step: int) -> None:
         for step in self.steps():
             if step <= last_step:

@@ -44,6 +44,11 @@ def repair(directory: RunDirectory, tell: Callable[[str], None]) -> SoundState:
     if directory.last_trained_step() > trained.step:
         if max(directory.checkpoints.steps(), default=0) > trained.step:
             raise InputError(f"{directory.metrics.path} has lost the lines after step {finished}. Restore it to go on.")
+        if trained.step < (parent := directory.lineage().get("parent", {"step": 0}))["step"]:
+            raise InputError(
+                f"The first {parent['step']} steps of this fork are its parent's, and their files are damaged or gone. "
+                "A fork cannot train them again: make a new one."
+            )
         tell(f"The newest sound state is step {trained.step}, so the steps after it are done again.")
         _rewind(directory, trained.step, aside)
     if aside.folder.exists():

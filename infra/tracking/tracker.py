@@ -61,6 +61,7 @@ class Tracker:
         for feed in self._feeds:
             feed.join(max(deadline - time.monotonic(), 0))
             if feed.is_alive():
+                feed.is_abandoned = True  # So that it does not send what a later start sends too.
                 feed.complain("it does not answer")
 
     def log(self, report: StepReport) -> None:
@@ -75,6 +76,7 @@ class _Feed(threading.Thread):
     def __init__(self, sink: Sink, warn: Callable[[str], None]) -> None:
         super().__init__(name=f"pawl-{sink.name}", daemon=True)
         self.queue: queue.Queue[StepReport | Outcome] = queue.Queue()
+        self.is_abandoned = False
         self._sink = sink
         self._warn = warn
         self._complained = False
@@ -95,6 +97,8 @@ class _Feed(threading.Thread):
             self._warn(f"{self._sink.name} is missing data, but the run and its metrics.jsonl go on: {reason}")
 
     def _attempt(self, action: Callable[..., None], *args: object) -> bool:
+        if self.is_abandoned:
+            return False
         try:
             action(*args)
         except Exception as error:

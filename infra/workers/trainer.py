@@ -1,5 +1,6 @@
 """One rank of the trainer."""
 
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ class TrainerWorker:
         self._shares = self._trainer.slow_reason is None
         self._buckets: Iterator[WireBucket] = iter(())
         self._writer = ThreadPoolExecutor(1, "pawl-checkpoint")
-        self._saving: Future[None] | None = None
+        self._saving: Future[float] | None = None
 
     def describe(self) -> TrainerInfo:
         dtype = choose_dtype(self._recipe.model.precision, self._trainer.device)
@@ -96,14 +97,17 @@ class TrainerWorker:
     def begin_saving(self, progress: Progress) -> None:
         """Returns as soon as the save before has ended. The files are written while later calls run."""
         self.check_saving(wait=True)
-        write = self._trainer.snapshot()
-        self._saving = self._writer.submit(self._checkpoints.write_part, progress, write, self._rank, self._size)
+        write, began = self._trainer.snapshot(), time.monotonic()
 
-    def check_saving(self, wait: bool) -> None:
-        """Raises what the save raised, if it has ended."""
-        if self._saving is not None and (wait or self._saving.done()):
-            saving, self._saving = self._saving, None
-            saving.result()
+        def save() -> float:
+            self._checkpoints.write_part(progress, write, self._rank, self._size)
+            return time.monotonic() - began
+
+        self._saving = self._writer.submit(save)
+
+    def check_saving(self, wait: bool) -> float:
+        """The seconds that the last save took, or 0 until it has ended. Raises what it raised."""
+        return self._saving.result() if self._saving is not None and (wait or self._saving.done()) else 0.0
 
     def load(self, folder: Path) -> None:
         self._trainer.load(folder)

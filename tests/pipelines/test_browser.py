@@ -19,7 +19,7 @@ def test_a_run_shows_in_both_uis(toy, tmp_path, page):
         with SyncPrefectClient(f"{addresses.prefect}/api") as client:
             step = next(run for run in client.read_flow_runs() if run.name == "step-1")
         page.goto(f"{addresses.prefect}/runs/flow-run/{step.id}")
-        page.get_by_role("tab", name="Task Runs").click()
+        page.get_by_role("tablist").get_by_text("Task Runs").click()
         for task in ("generate", "score", "logprob", "advantage", "pack", "train", "checkpoint"):
             expect(page.get_by_role("link", name=task, exact=True).first).to_be_visible()
 

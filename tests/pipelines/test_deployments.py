@@ -78,9 +78,9 @@ def test_the_ui_shows_the_failed_stage_and_retry_goes_on_from_it(served, unbroke
     page.goto(f"{served.url}/runs/flow-run/{flow_run}")
     expect(page.get_by_text("ValueError: the judge is out (judge.py, line 7)").first).to_be_visible()
     for child in ("retried", "step-2"):
-        page.get_by_role("tab", name="Subflow Runs").click()
+        page.get_by_role("tablist").get_by_text("Subflow Runs").click()
         page.get_by_role("link", name=child, exact=True).first.click()
-    page.get_by_role("tab", name="Task Runs").click()
+    page.get_by_role("tablist").get_by_text("Task Runs").click()
     page.get_by_role("link", name="score", exact=True).first.click()
     expect(page.get_by_text("All 32 gradings of step 2 failed").first).to_be_visible()
 

@@ -8,6 +8,10 @@ import torch
 from pawl import pipelines
 from pawl.cli.main import main
 from pawl.components.errors import InputError, PawlError
+from pawl.components.inputs import open_inputs
+from pawl.components.recipe.load import load_recipe
+from pawl.components.storage.branching import branch
+from pawl.components.storage.run_directory import RunDirectory
 from tests.runs import SETTINGS, assert_same_run, final_weights, finished_stages, read_lines, untimed_metrics
 
 pytestmark = pytest.mark.usefixtures("prefect_server", "cluster")
@@ -61,6 +65,20 @@ def test_a_fork_that_changes_no_maths_samples_and_grades_nothing_twice(five_step
     torch.testing.assert_close(final_weights(tmp_path / "fork"), final_weights(unbroken), atol=0, rtol=0)
 
 
+def test_a_fork_that_parts_from_its_parent_later_drops_the_parents_later_samples(five_steps, tmp_path):
+    fork = tmp_path / "fork"
+    recipe = load_recipe(five_steps / "recipe.yaml")
+    branch(RunDirectory(five_steps), 3, open_inputs(recipe), fork, None)
+    inherited = finished_stages(fork, "generate")
+    (tmp_path / "length.py").write_text("def score(prompt, completion, row):\n    return len(completion)\n")
+    pipelines.fork(five_steps, f"environment.function={tmp_path}/length.py:score", at_step=3, run_dir=fork)
+    assert [finished == inherited[entry] for entry, finished in sorted(finished_stages(fork, "generate").items())] == [
+        True,
+        False,
+    ]
+    assert untimed_metrics(fork)[5]["train/token_mult_prob_error"] < 1.001
+
+
 def test_a_fork_names_the_steps_within_reach_and_touches_nothing(parent, tmp_path, capsys):
     assert main(["fork", str(parent), "--at-step", "2"]) == 2
     assert "Step 2 is out of reach" in (message := capsys.readouterr().err)
@@ -69,6 +87,9 @@ def test_a_fork_names_the_steps_within_reach_and_touches_nothing(parent, tmp_pat
         pipelines.fork(parent, "model.precision=bfloat16", at_step=3)
     with pytest.raises(InputError, match="exists already"):
         pipelines.fork(parent, at_step=3, run_dir=tmp_path)
+    next(parent.glob("checkpoints/*3/state*")).write_bytes(next(parent.glob("checkpoints/*6/state*")).read_bytes())
+    with pytest.raises(InputError, match=r"Step 3 of .* is damaged.*does not match its hash"):
+        pipelines.fork(parent, at_step=3)
     assert list(tmp_path.iterdir()) == [parent]
 
 

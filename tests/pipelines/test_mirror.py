@@ -39,7 +39,7 @@ def test_a_killed_run_goes_on_from_its_mirror_on_another_machine(toy, unbroken, 
     command = [*PAWL, "train", write_recipe(tmp_path, toy), *SETTINGS, "train.steps=1000", mirror, "--run-dir", first]
     command += [f"environment.function={tmp_path}/elsewhere.py:score"]
     with subprocess.Popen(command) as driver:
-        eventually(lambda: "rollouts/step-000002.jsonl" in keys(s3, "moved") or driver.poll() is not None, 300)
+        eventually(lambda: "rollouts/step-000003.jsonl" in keys(s3, "moved") or driver.poll() is not None, 300)
         driver.kill()
 
     notes = []
@@ -58,6 +58,12 @@ def test_a_killed_run_goes_on_from_its_mirror_on_another_machine(toy, unbroken, 
     assert pipelines.train(toy, *SETTINGS, mirror, run_dir=tmp_path / "third")["state"] == "finished"
     assert pipelines.verify(tmp_path / "third", replay=False)["faults"] == []
 
+    shutil.rmtree(second / "checkpoints")
+    before = keys(s3, "moved")
+    with pytest.raises(InputError, match="fewer that are sound"):
+        pipelines.train(toy, *SETTINGS, "train.steps=8", mirror, run_dir=second)
+    assert keys(s3, "moved") == before
+
 
 def test_a_mirror_that_is_taken_over_does_not_end_the_run_and_catches_up_later(toy, s3, tmp_path):
     settings, notes = ("train.steps=3", "checkpoint.mirror=s3://runs/{name}"), []
@@ -67,7 +73,7 @@ def test_a_mirror_that_is_taken_over_does_not_end_the_run_and_catches_up_later(t
         if getattr(event, "step", None) == 1:
             s3.put_object(Bucket="runs", Key="taken/owner", Body=b"another")
 
-    with pytest.raises(PawlError, match="is behind"):
+    with pytest.raises(PawlError, match="would replace that process"):
         pipelines.train(toy, *settings, run_dir=tmp_path / "taken", listener=take_over)
     assert sum("another process has continued" in note for note in notes) == 1
     assert pipelines.status(tmp_path / "taken")["state"] == "finished"

@@ -18,11 +18,10 @@ class PrefectSink:
     name = "Prefect"
 
     def __init__(self, mlflow_link: Callable[[], str | None]) -> None:
-        self._client = get_client(sync_client=True)  # Here, since the sinks' threads do not see Prefect's settings.
         self._mlflow_link = mlflow_link
 
     def open(self) -> None:
-        self._client.__enter__()
+        self._client = get_client(sync_client=True).__enter__()
 
     def log(self, report: StepReport) -> None:
         page = step_page(report, self._mlflow_link())

@@ -1,5 +1,6 @@
 """Feeds the sinks from background threads, so that none of them can slow a run or end it."""
 
+import contextvars
 import importlib.util
 import queue
 import threading
@@ -74,14 +75,15 @@ class Tracker:
 
 class _Feed(threading.Thread):
     def __init__(self, sink: Sink, warn: Callable[[str], None]) -> None:
-        super().__init__(name=f"pawl-{sink.name}", daemon=True)
+        # Prefect's settings are in the context. Without them its client would start a server of its own.
+        super().__init__(None, contextvars.copy_context().run, f"pawl-{sink.name}", [self._drain], daemon=True)
         self.queue: queue.Queue[StepReport | Outcome] = queue.Queue()
         self.is_abandoned = False
         self._sink = sink
         self._warn = warn
         self._complained = False
 
-    def run(self) -> None:
+    def _drain(self) -> None:
         is_open = self._attempt(self._sink.open)
         while isinstance(item := self.queue.get(), StepReport):
             # A tracker that was down at the start is tried again, though not for each step of a backlog.

@@ -1,5 +1,6 @@
 """Over 300 steps nothing keeps growing, and no page of Prefect's UI has more than a chapter to draw."""
 
+import logging
 import os
 import statistics
 from collections import defaultdict
@@ -27,7 +28,8 @@ def object_store():
     return stats.num_local_objects
 
 
-def test_memory_files_objects_and_disk_level_off(toy, tmp_path, prefect_server):
+def test_memory_files_objects_and_disk_level_off(toy, tmp_path, prefect_server, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("prefect"), "propagate", False)  # pytest would keep every record.
     readings, driver, run_dir = defaultdict(list), psutil.Process(), tmp_path / "soak"
 
     def read(event):

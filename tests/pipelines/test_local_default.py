@@ -37,7 +37,7 @@ def watched(toy, tmp_path_factory):
     environment["PAWL_HOME"] = str(folder / "home")
     tracer = [*STRACE, "-o", folder / "trace"] if can_trace() else []
     command = [*tracer, *PAWL, "train", write_recipe(folder, toy), "train.steps=2", "train.backend.workers=2"]
-    processes, sockets = set(), set()
+    processes, commands, sockets = set(), set(), set()
     with (folder / "output").open("w") as output:
         driver = psutil.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
         while driver.poll() is None:
@@ -45,11 +45,12 @@ def watched(toy, tmp_path_factory):
                 processes.update(driver.children(recursive=True))
             for process in processes:
                 with contextlib.suppress(psutil.Error):
+                    commands.add(" ".join(process.cmdline()))
                     sockets.update(process.net_connections())
             time.sleep(0.5)
     output = (folder / "output").read_text()
     assert driver.returncode == 0, output
-    return SimpleNamespace(folder=folder, processes=processes, sockets=sockets, output=output)
+    return SimpleNamespace(folder=folder, processes=processes, commands=commands, sockets=sockets, output=output)
 
 
 def test_every_socket_is_on_loopback(watched):
@@ -72,6 +73,11 @@ def test_nothing_is_left_running_or_lying_about(watched):
     eventually(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in watched.processes), 30)
     expected = {"home", "output", "recipe.yaml", "runs", "trace"}
     assert {path.name for path in watched.folder.iterdir()} <= expected
+
+
+def test_prefect_starts_no_temporary_server_beside_ours(watched):
+    assert any("prefect server start" in command for command in watched.commands)
+    assert not any("prefect.server.api.server" in command for command in watched.commands)
 
 
 def test_the_last_tasks_are_recorded_before_the_server_stops(watched):

@@ -16,7 +16,7 @@ from pawl.components.engines.plain_decoder import PlainDecoder
 from pawl.components.engines.shared_decoder import SharedDecoder
 from pawl.components.errors import PawlError
 from pawl.components.models.distribution import draw
-from pawl.components.models.hardware import release_cached_memory
+from pawl.components.models.hardware import release_cached_memory, return_freed_memory
 from pawl.components.models.language_model import LanguageModel
 from pawl.components.records import FinishReason
 
@@ -96,6 +96,7 @@ class BuiltinEngine:
     def sleep(self) -> None:
         self._model.module.to("cpu")
         release_cached_memory(self._device)
+        return_freed_memory()
 
     def wake(self) -> None:
         self._model.module.to(self._device)

@@ -29,7 +29,7 @@ def release_cached_memory(device: torch.device) -> None:
 
 
 def return_freed_memory() -> None:
-    """For after loading, which frees much that no step will use again."""
+    """For after loading or sampling. A trainer would spend seconds of each step faulting it in again."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -140,7 +140,7 @@ class EngineSettings(Section):
     type: Literal["builtin"] = key("builtin", "Pawl's own engine.")
     replicas: int | None = key(None, "Copies of the engine, a device each. Unset: as many as fit.", ge=1)
     max_sequences: int = key(64, "Sequences that a replica decodes at once.", ge=1)
-    weight_bucket_mb: int = key(128, "Weights reach the engine in buckets of this size.", ge=1)
+    weight_bucket_mb: int = key(32, "Weights reach the engine in buckets of this size.", ge=1)
     python: str | None = key(None, "The engine's interpreter, with the same Python and Ray versions.", path=True)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from safetensors import safe_open
-from safetensors.torch import save
+from safetensors.torch import save_file
 from torch import Tensor
 
 _SHARD_BYTES = 128 << 20
@@ -34,21 +34,25 @@ class Snapshot:
         on_host = ((name, tensor.detach().cpu().contiguous()) for name, tensor in tensors)
         self._shards = deque(in_buckets(on_host, _SHARD_BYTES))
         self._is_detached = False
-        self._lock = threading.Lock()
+        self._queue_lock, self._writing_lock = threading.Lock(), threading.Lock()
 
     def write(self, folder: Path) -> list[Path]:
         paths = [folder / f"state-{number:05d}.safetensors" for number in range(len(self._shards))]
         for path in paths:
-            with self._lock:
-                content = save(self._shards.popleft())
-            path.write_bytes(content)
+            with self._queue_lock:
+                shard = self._shards.popleft()
+                self._writing_lock.acquire()
+            try:
+                save_file(shard, path)
+            finally:
+                self._writing_lock.release()
         return paths
 
     def detach(self) -> None:
-        """Call before the tensors change."""
-        with self._lock:
-            if not self._is_detached:
-                self._is_detached = True
+        """Call before the tensors change. It waits for the one shard that is being written, and copies the rest."""
+        if not self._is_detached:
+            self._is_detached = True
+            with self._queue_lock, self._writing_lock:
                 for shard in self._shards:
                     shard.update({name: tensor.clone() for name, tensor in shard.items()})
 

@@ -92,6 +92,7 @@ def test_cancel_and_the_time_budget_save_and_stop_and_a_damaged_checkpoint_is_pa
     assert_same_run(run_dir, unbroken)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_reported_and_loses_nothing(toy, unbroken, tmp_path):
     """The disk is a small tmpfs in a mount namespace of the test's own. It holds one checkpoint but not two."""
     if (

@@ -19,7 +19,6 @@ from tests.runs import PAWL, SETTINGS, assert_same_run, eventually, finished_sta
 from tests.servers import background, listens, postgresql
 from tests.tiny import TOY_REWARD
 
-pytestmark = pytest.mark.services
 PREFECT = [sys.executable, "-m", "prefect"]
 ENDLESS = ["train.steps=100", "checkpoint.every=100", "health.flat_reward_steps=null"]
 FAILING_REWARD = """
@@ -65,6 +64,7 @@ def served(toy, tmp_path_factory, prefect_server):
         yield SimpleNamespace(folder=folder, api=api, url=prefect_server.url)
 
 
+@pytest.mark.browser
 def test_the_ui_shows_the_failed_stage_and_retry_goes_on_from_it(served, unbroken, page):
     from playwright.sync_api import expect
 
@@ -110,12 +110,14 @@ def cancel_in_the_ui(page, url, run_dir, find_flow_run):
     assert pipelines.status(run_dir)["checkpoints"][0] >= pipelines.status(run_dir)["step"] >= 2
 
 
+@pytest.mark.browser
 def test_cancel_in_the_ui_saves_and_stops_a_deployments_run(served, page):
     flow_run = start(served.api, served.folder, "train/recipe", overrides=ENDLESS, run_dir="cancelled")
     cancel_in_the_ui(page, served.url, served.folder / "cancelled", lambda: flow_run)
     assert ended(served.api, flow_run).is_cancelled()
 
 
+@pytest.mark.browser
 def test_cancel_in_the_ui_ends_pawl_train_with_status_75(toy, tmp_path, prefect_server, page):
     command = [*PAWL, "train", write_recipe(tmp_path, toy), *ENDLESS, "--run-dir", tmp_path / "by-hand"]
     with background(command, tmp_path / "log") as driver:
@@ -126,11 +128,13 @@ def test_cancel_in_the_ui_ends_pawl_train_with_status_75(toy, tmp_path, prefect_
     assert flow_runs(prefect_server, "by-hand")[0].state.is_cancelled()
 
 
+@pytest.mark.browser
 def test_parameters_are_typed(served):
     with pytest.raises(AssertionError, match="stage"):
         start(served.api, served.folder, "rerun/step", run_dir="x", step=1, stage="no such")
 
 
+@pytest.mark.deployments
 def test_a_schedule_trains_on_new_data_only_and_promotes_only_a_better_model(toy, tmp_path, prefect_server):
     rows = Path(shutil.copy(toy["data"]["train"], tmp_path))
     recipe = Path(write_recipe(tmp_path, toy | {"data": toy["data"] | {"train": str(rows)}})).rename(
@@ -155,6 +159,7 @@ def test_a_schedule_trains_on_new_data_only_and_promotes_only_a_better_model(toy
     assert int(connect().get_model_version_by_alias("nightly", "champion").version) == 1
 
 
+@pytest.mark.deployments
 def test_prefect_yaml_deploys_to_a_work_pool_on_a_server_with_postgresql(toy, unbroken, tmp_path):
     project, port = tmp_path / "project", free_port()
     pipelines.init(project)

@@ -35,6 +35,7 @@ def rollouts(run_dir, step, column):
     return [row[column] for row in read_lines(run_dir / f"rollouts/step-{step:06}.jsonl")]
 
 
+@pytest.mark.slow
 def test_a_new_reward_scores_the_stored_samples_and_inherited_steps_keep_their_own_maths(five_steps, tmp_path):
     (tmp_path / "length.py").write_text("def score(prompt, completion, row):\n    return len(completion)\n")
     changes = [f"environment.function={tmp_path}/length.py:score", "algorithm.kl_coef=0.7", "train.max_grad_norm=0.01"]
@@ -54,6 +55,7 @@ def test_a_new_reward_scores_the_stored_samples_and_inherited_steps_keep_their_o
     assert same["step"] == 4
 
 
+@pytest.mark.slow
 def test_a_fork_that_changes_no_maths_samples_and_grades_nothing_twice(five_steps, unbroken, tmp_path):
     notes = []
     pipelines.fork(five_steps, "train.steps=7", at_step=3, run_dir=tmp_path / "fork", listener=notes.append)
@@ -65,6 +67,7 @@ def test_a_fork_that_changes_no_maths_samples_and_grades_nothing_twice(five_step
     torch.testing.assert_close(final_weights(tmp_path / "fork"), final_weights(unbroken), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_fork_that_parts_from_its_parent_later_drops_the_parents_later_samples(five_steps, tmp_path):
     fork = tmp_path / "fork"
     recipe = load_recipe(five_steps / "recipe.yaml")
@@ -93,6 +96,7 @@ def test_a_fork_names_the_steps_within_reach_and_touches_nothing(parent, tmp_pat
     assert list(tmp_path.iterdir()) == [parent]
 
 
+@pytest.mark.slow
 def test_a_rerun_forks_a_trained_step_and_does_an_untrained_one_in_place(toy, parent, unbroken, tmp_path):
     before = {stage: finished_stages(parent, stage) for stage in ("generate", "score")}
     fork = tmp_path / "fork"
@@ -111,6 +115,7 @@ def test_a_rerun_forks_a_trained_step_and_does_an_untrained_one_in_place(toy, pa
     assert before == {stage: finished_stages(parent, stage) for stage in before}
 
 
+@pytest.mark.slow
 def test_collecting_samples_from_the_same_weights_throughout(toy, unbroken, tmp_path):
     run = pipelines.train(toy, *SETTINGS, "mode=collect", "logging.keep_rollouts=7", run_dir=tmp_path)
     assert run.items() >= {"state": "finished", "step": 7, "checkpoints": [], "model": None}.items()
@@ -129,6 +134,7 @@ def test_verify_repeats_a_step(parent, capsys):
     assert "Step 7 reproduces bit for bit: metrics, rollouts, weights and optimiser state" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_verify_notices_a_reward_that_is_not_repeatable(toy, tmp_path):
     (tmp_path / "reward.py").write_text("import random\ndef score(p, c, row):\n    return random.random()\n")
     settings = ("train.steps=1", f"environment.function={tmp_path}/reward.py:score")

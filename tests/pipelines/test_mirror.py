@@ -12,7 +12,7 @@ from pawl.components.storage.files import files_in
 from tests.runs import PAWL, SETTINGS, assert_same_run, eventually, write_recipe
 from tests.servers import seaweedfs
 
-pytestmark = [pytest.mark.services, pytest.mark.usefixtures("prefect_server", "cluster")]
+pytestmark = [pytest.mark.storage, pytest.mark.usefixtures("prefect_server", "cluster")]
 
 
 @pytest.fixture(scope="module")

@@ -75,7 +75,7 @@ def test_a_recipe_names_data_by_repository_path_and_revision(recipe_with, tmp_pa
             opened(**source)
 
 
-@pytest.mark.services
+@pytest.mark.storage
 @pytest.mark.usefixtures("prefect_server")
 def test_dvc_repro_runs_just_the_stages_that_a_change_affects_and_a_clone_gets_the_same_weights(toy, tmp_path):
     project, clone = tmp_path / "project", tmp_path / "clone"
@@ -110,7 +110,7 @@ def test_dvc_repro_runs_just_the_stages_that_a_change_affects_and_a_clone_gets_t
     commit(project)
     run(tmp_path, "git", "clone", "-q", project, clone)
     run(clone, "dvc", "pull", "data/raw.jsonl")
-    assert repro(clone) == ["prepare", "train", "evaluate"]
+    assert repro(clone) == ["prepare", "train"]  # The model is the same, so its score in Git still holds.
     assert (clone / weights).read_bytes() == (project / weights).read_bytes()
     assert run(clone, "git", "status", "--porcelain") == ""
     run(clone, "rm", "-rf", "model", ".dvc/cache")

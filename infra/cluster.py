@@ -2,8 +2,11 @@
 
 import logging
 import os
-from collections.abc import Iterator
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -22,11 +25,14 @@ def ray_cluster(**local_options: Any) -> Iterator[None]:
     with ExitStack() as stack:
         if not ray.is_initialized():
             address = os.environ.get("RAY_ADDRESS", "local") or "local"
-            stack.callback(ray.shutdown)
             if address == "local":
+                is_up = stack.enter_context(_reaped())
+                stack.callback(ray.shutdown)
                 stack.enter_context(_loopback_only())
                 ray.init("local", include_dashboard=False, logging_level=logging.ERROR, **local_options)
+                is_up()
             else:
+                stack.callback(ray.shutdown)
                 try:
                     ray.init(address, logging_level=logging.ERROR)
                 except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
@@ -37,6 +43,18 @@ def ray_cluster(**local_options: Any) -> Iterator[None]:
 def cluster_hardware() -> list[Hardware]:
     resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     return [Hardware(int(node["CPU"]), int(node.get("GPU", 0))) for node in resources if node.get("CPU")]
+
+
+@contextmanager
+def _reaped() -> Iterator[Callable[[], object]]:
+    """Yields what to call once Ray is up."""
+    command = [sys.executable, "-P", "-m", "pawl.infra.reaper", str(os.getpid())]
+    with subprocess.Popen(command, 0, stdin=subprocess.PIPE, start_new_session=True) as reaper:
+        assert reaper.stdin is not None
+        try:
+            yield partial(reaper.stdin.write, b".")
+        finally:
+            reaper.kill()  # Ray has shut down by itself, and a forked child of ours may still hold the pipe.
 
 
 @contextmanager

@@ -93,7 +93,7 @@ class Run:
             self.driver.wait()
             deadline = time.monotonic() + ORPHAN_SECONDS
             while orphans := [process for process in family if is_alive(process)]:
-                assert time.monotonic() < deadline, f"orphans: {[process.cmdline() for process in orphans]}"
+                assert time.monotonic() < deadline, f"orphans: {orphans}"
                 time.sleep(0.1)
         return bool(targets)
 
@@ -165,7 +165,7 @@ def chaos(folder, victims, seed, steps, overrides=()):
         while victims:
             runs.append(run := Run(folder, f"run-{len(runs)}", settings))
             if len(runs) > 1:  # The first is the unbroken one.
-                run.wait(lambda run=run: run.steps() > 0 or chooser.random() < 0.001)
+                run.wait(run.steps)
                 torment(run, victims, chooser, tally)
             run.wait(lambda: False, seconds=PATIENCE_SECONDS + 5 * steps)
             assert_same_run(run.path, runs[0].path)

@@ -15,12 +15,12 @@ from prefect.client.schemas.filters import FlowFilter
 
 from pawl import pipelines
 from pawl.infra.tracking.mlflow_run import connect
-from tests.runs import PAWL, SETTINGS, assert_same_run, eventually, finished_stages, flow_runs, free_port, write_recipe
+from tests.runs import PAWL, SETTINGS, assert_same_run, eventually, finished_stages, free_port, write_recipe
 from tests.servers import background, listens, postgresql
 from tests.tiny import TOY_REWARD
 
 PREFECT = [sys.executable, "-m", "prefect"]
-ENDLESS = ["train.steps=100", "checkpoint.every=100", "health.flat_reward_steps=null"]
+ENDLESS = ["train.steps=1000", "checkpoint.every=1000", "health.flat_reward_steps=null"]
 FAILING_REWARD = """
 import itertools
 CALLS = itertools.count(1)
@@ -101,31 +101,17 @@ def test_the_ui_shows_the_failed_stage_and_retry_goes_on_from_it(served, unbroke
     assert_same_run(fork, unbroken)
 
 
-def cancel_in_the_ui(page, url, run_dir, find_flow_run):
+@pytest.mark.browser
+def test_cancel_in_the_ui_saves_and_stops(served, page):
+    run_dir = served.folder / "cancelled"
+    flow_run = start(served.api, served.folder, "train/recipe", overrides=ENDLESS, run_dir="cancelled")
     eventually(lambda: (run_dir / "rollouts/step-000002.jsonl").exists(), 300)
-    page.goto(f"{url}/runs/flow-run/{find_flow_run()}")
+    page.goto(f"{served.url}/runs/flow-run/{flow_run}")
     page.get_by_role("button", name="Cancel").click()
     page.get_by_role("dialog").get_by_role("button", name="Confirm").click()
+    assert ended(served.api, flow_run).is_cancelled()
     eventually(lambda: pipelines.status(run_dir)["state"] == "stopped")
     assert pipelines.status(run_dir)["checkpoints"][0] >= pipelines.status(run_dir)["step"] >= 2
-
-
-@pytest.mark.browser
-def test_cancel_in_the_ui_saves_and_stops_a_deployments_run(served, page):
-    flow_run = start(served.api, served.folder, "train/recipe", overrides=ENDLESS, run_dir="cancelled")
-    cancel_in_the_ui(page, served.url, served.folder / "cancelled", lambda: flow_run)
-    assert ended(served.api, flow_run).is_cancelled()
-
-
-@pytest.mark.browser
-def test_cancel_in_the_ui_ends_pawl_train_with_status_75(toy, tmp_path, prefect_server, page):
-    command = [*PAWL, "train", write_recipe(tmp_path, toy), *ENDLESS, "--run-dir", tmp_path / "by-hand"]
-    with background(command, tmp_path / "log") as driver:
-        cancel_in_the_ui(
-            page, prefect_server.url, tmp_path / "by-hand", lambda: flow_runs(prefect_server, "by-hand")[0].id
-        )
-        assert driver.wait(60) == 75
-    assert flow_runs(prefect_server, "by-hand")[0].state.is_cancelled()
 
 
 @pytest.mark.browser

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pawl.components.recipe.schema import AdvantageSettings
+from pawl.components.recipe.algorithms import AdvantageSettings
 
 _STD_EPSILON = 1e-6
 

@@ -10,7 +10,8 @@ import torch
 from pawl.components.advantages import grpo_advantages
 from pawl.components.losses.base import Loss
 from pawl.components.losses.clipped import ClippedLoss
-from pawl.components.recipe.schema import AdvantageSettings, Recipe
+from pawl.components.recipe.algorithms import AdvantageSettings
+from pawl.components.recipe.schema import Recipe
 from pawl.components.records import OLD_LOGPROBS, REFERENCE_LOGPROBS, Sample, Sampling
 from pawl.components.trainers.base import LogprobQuery, ModelRole
 

@@ -10,8 +10,9 @@ from pawl.components.environments.grader import Grader
 from pawl.components.errors import InputError
 from pawl.components.handles import Progress
 from pawl.components.models.files import ModelInfo, inspect_model
+from pawl.components.recipe.data import PythonSettings
 from pawl.components.recipe.rules import idle_settings
-from pawl.components.recipe.schema import PythonSettings, Recipe
+from pawl.components.recipe.schema import Recipe
 from pawl.components.rollout import RolloutSpec
 from pawl.components.seeds import derive_seed
 
@@ -37,11 +38,11 @@ class Inputs:
         if self.recipe.train.steps:
             return self.recipe.train.steps
         draws_left = max(self.draw_limit() - progress.cursor, 0)
-        return progress.step + -(-draws_left // self.recipe.rollout.prompts_per_step)
+        return progress.step + -(-draws_left // self.recipe.rows_per_step)
 
     def next_draws(self, progress: Progress) -> range:
         """The draw numbers of the step after `progress`. The last step of the last epoch may be short."""
-        end = progress.cursor + self.recipe.rollout.prompts_per_step
+        end = progress.cursor + self.recipe.rows_per_step
         return range(progress.cursor, min(end, self.draw_limit()))
 
     def rollout_spec(self, held_out: bool = False) -> RolloutSpec:

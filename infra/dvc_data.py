@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from pawl.components.data.tables import Table, read_table
 from pawl.components.errors import InputError, brief
-from pawl.components.recipe.schema import DataSource
+from pawl.components.recipe.data import DataSource
 from pawl.components.storage.files import hash_file
 
 

@@ -10,7 +10,8 @@ from pawl.components.data.tables import Table, read_table
 from pawl.components.environments.base import Attempt
 from pawl.components.environments.grader import Grader
 from pawl.components.errors import InputError
-from pawl.components.recipe.schema import MathSettings, Recipe
+from pawl.components.recipe.data import MathSettings
+from pawl.components.recipe.schema import Recipe
 from pawl.components.records import Row
 from pawl.pipelines.recipe_source import RecipeSource, resolve_recipe
 

@@ -16,7 +16,7 @@ from pawl.components.losses.clipped import ClippedLoss
 from pawl.components.losses.kl import kl_estimate
 from pawl.components.models.distribution import log_distribution
 from pawl.components.packing.bins import first_fit_decreasing
-from pawl.components.recipe.schema import AdvantageSettings, CorrectionSettings, KlSettings, LossSettings
+from pawl.components.recipe.algorithms import AdvantageSettings, CorrectionSettings, KlSettings, LossSettings
 from pawl.components.records import (
     ADVANTAGES,
     OLD_LOGPROBS,

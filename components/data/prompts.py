@@ -10,7 +10,8 @@ from pawl.components.data.columns import Columns
 from pawl.components.data.rendering import Renderer
 from pawl.components.data.tables import Table
 from pawl.components.errors import InputError
-from pawl.components.recipe.schema import MathSettings, Recipe
+from pawl.components.recipe.data import MathSettings
+from pawl.components.recipe.schema import Recipe
 from pawl.components.records import Prompt
 from pawl.components.seeds import derive_seed
 

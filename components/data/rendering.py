@@ -9,7 +9,8 @@ import jinja2
 from pawl.components.data.columns import Message
 from pawl.components.data.text import read_text
 from pawl.components.errors import InputError, brief
-from pawl.components.recipe.schema import DataSettings, ModelSettings
+from pawl.components.recipe.data import DataSettings
+from pawl.components.recipe.schema import ModelSettings
 
 
 def apply_template_setting(tokenizer: Any, settings: ModelSettings) -> None:

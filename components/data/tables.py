@@ -10,7 +10,7 @@ from pathlib import Path
 from pawl.components.data import word_problems
 from pawl.components.data.text import read_text
 from pawl.components.errors import InputError, brief
-from pawl.components.recipe.schema import DataSource
+from pawl.components.recipe.data import DataSource
 from pawl.components.records import Row
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")

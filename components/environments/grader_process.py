@@ -15,7 +15,8 @@ from pawl.components.data.columns import Columns
 from pawl.components.environments.base import Environment
 from pawl.components.environments.user_function import FunctionEnvironment
 from pawl.components.errors import InputError, brief
-from pawl.components.recipe.schema import PythonSettings, Recipe
+from pawl.components.recipe.data import PythonSettings
+from pawl.components.recipe.schema import Recipe
 from pawl.components.records import Grade
 
 _ORPHAN_GRACE_SECONDS = 5

@@ -2,18 +2,17 @@
 
 import asyncio
 import hashlib
-import importlib
-import importlib.util
 import inspect
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pawl.components.environments.base import Attempt
 from pawl.components.errors import InputError, brief
 from pawl.components.records import Grade
+from pawl.components.user_code import load_function, module_name
 
 
 class FunctionEnvironment:
@@ -21,7 +20,7 @@ class FunctionEnvironment:
 
     def __init__(self, reference: str, timeout: float) -> None:
         loaded_before = set(sys.modules)
-        self._function = _load_function(reference)
+        self._function = load_function(reference, "rewards")
         self._timeout = timeout
         signature = inspect.signature(self._function)
         try:
@@ -30,7 +29,7 @@ class FunctionEnvironment:
             raise InputError(f"it must take (prompt, completion, row), but takes {signature}") from None
         self._takes_lists = list(signature.parameters)[1:2] == ["completions"]
         self.batched = self._takes_lists or inspect.iscoroutinefunction(self._function)
-        self.code_digest = _code_digest(_module_name(reference), set(sys.modules) - loaded_before)
+        self.code_digest = _code_digest(module_name(reference, "rewards"), set(sys.modules) - loaded_before)
         self._runner = asyncio.Runner()  # One loop throughout, since clients that the function keeps are tied to it.
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
@@ -86,29 +85,3 @@ def _code_digest(name: str, imported: set[str]) -> str | None:
     beside = (path for other, path in sorted(paths.items()) if other != name and path.is_relative_to(folder))
     own = [path for path in beside if path.is_file() and not any(map(path.is_relative_to, installed))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in (paths[name], *own))).hexdigest()
-
-
-def _module_name(reference: str) -> str:
-    source = reference.rpartition(":")[0]
-    # A name of our own, so that a file called math.py does not replace the module of that name.
-    return "pawl_user_rewards" if source.endswith(".py") else source
-
-
-def _load_function(reference: str) -> Callable[..., Any]:
-    source, _, name = reference.rpartition(":")
-    if source.endswith(".py"):
-        path = Path(source)
-        spec = importlib.util.spec_from_file_location(_module_name(reference), path)
-        if spec is None or not path.is_file():
-            raise InputError("no such file")
-        sys.path.append(str(path.parent))  # For the modules beside it.
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        # Not through the loader, whose cache misses an edit of the same size within the same second.
-        exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
-    else:
-        sys.path.append(str(Path.cwd()))
-        module = importlib.import_module(source)
-    function = getattr(module, name, None)
-    if not callable(function):
-        raise InputError(f"there is no function {name} in it")
-    return function

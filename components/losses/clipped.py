@@ -10,7 +10,7 @@ from torch import Tensor
 from pawl.components.losses.base import LossBatch, LossOutput, Mean, ModelOutput, Totals
 from pawl.components.losses.correction import sampler_weights
 from pawl.components.losses.kl import kl_estimate, raw_estimate
-from pawl.components.recipe.schema import KlSettings, LossSettings
+from pawl.components.recipe.algorithms import KlSettings, LossSettings
 from pawl.components.records import ADVANTAGES, OLD_LOGPROBS, REFERENCE_LOGPROBS, SAMPLER_LOGPROBS, Sample
 
 

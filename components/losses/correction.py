@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pawl.components.losses.base import LossBatch
-from pawl.components.recipe.schema import LossSettings
+from pawl.components.recipe.algorithms import LossSettings
 
 
 def sampler_weights(gap: Tensor, live: Tensor, batch: LossBatch, settings: LossSettings) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pawl.components.recipe.schema import KlSettings
+from pawl.components.recipe.algorithms import KlSettings
 
 
 def raw_estimate(difference: Tensor, estimator: str) -> Tensor:

@@ -15,8 +15,18 @@ def alternatives(field: Field[Any]) -> tuple[Any, ...]:
 
 
 def sections(field: Field[Any]) -> list[Any]:
-    """The sections that a field may hold: none for a plain value, several for a tagged union."""
-    return [option for option in alternatives(field) if is_dataclass(option)]
+    """The sections that a field may hold, alone or in a list: none for a plain value, several for a tagged union."""
+    items = (typing.get_args(x)[0] if typing.get_origin(x) is tuple else x for x in alternatives(field))
+    return list(dict.fromkeys(filter(is_dataclass, items)))
+
+
+def takes_list(field: Field[Any]) -> bool:
+    return any(typing.get_origin(option) is tuple for option in alternatives(field))
+
+
+def tags(variant: Any) -> tuple[str, ...]:
+    """The values of `type` that choose this member of a tagged union."""
+    return typing.get_args(variant.__dataclass_fields__["type"].type)
 
 
 def walk(section: Any = Recipe, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:

@@ -13,9 +13,11 @@ import yaml
 
 from pawl.components.data.text import read_text
 from pawl.components.errors import InputError
-from pawl.components.recipe.keys import alternatives, sections, walk
+from pawl.components.recipe.data import DataSource
+from pawl.components.recipe.keys import alternatives, sections, tags, takes_list, walk
+from pawl.components.recipe.presets import apply_preset
 from pawl.components.recipe.rules import conflicts
-from pawl.components.recipe.schema import DataSource, Recipe
+from pawl.components.recipe.schema import Recipe
 
 DEFAULT_STEPS = 100
 _FIELDS = dict(walk())
@@ -33,6 +35,7 @@ def load_recipe(source: Path | Mapping[str, Any], overrides: Sequence[str] = ())
     for override in overrides:
         _apply_override(raw, override)
     _resolve_paths(raw, Path.cwd())
+    apply_preset(raw)
 
     problems = _tidy(raw, Recipe, "")
     if not problems:
@@ -124,6 +127,9 @@ def _tidy(raw: dict[str, Any], section: Any, prefix: str) -> list[str]:
             problems.append(f"unknown key {dotted}{_suggestion(str(name), prefix, list(known))}")
         elif isinstance(value, bool) and bool not in alternatives(field):
             problems.append(f"{dotted} is not a true or false setting")
+        elif sections(field) and takes_list(field) and isinstance(value, list | tuple):
+            for item in (item for item in value if isinstance(item, dict)):
+                problems += _tidy_section(item, sections(field), dotted)
         elif sections(field):
             if _is_shorthand(value, field):
                 raw[name] = value = {"name": value}
@@ -141,9 +147,9 @@ def _tidy_section(raw: dict[str, Any], variants: list[Any], dotted: str) -> list
         return _tidy(raw, variants[0], f"{dotted}.")
     tag = raw.setdefault("type", variants[0].type)
     for variant in variants:
-        if variant.type == tag:
+        if tag in tags(variant):
             return _tidy(raw, variant, f"{dotted}.")
-    return [f"{dotted}.type must be {' or '.join(variant.type for variant in variants)}, not {tag!r}"]
+    return [f"{dotted}.type must be {' or '.join(x for variant in variants for x in tags(variant))}, not {tag!r}"]
 
 
 def _suggestion(name: str, prefix: str, siblings: list[str]) -> str:

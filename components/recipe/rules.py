@@ -4,16 +4,9 @@ import json
 import re
 from collections.abc import Iterator
 
-from pawl.components.recipe.schema import (
-    CheckpointSettings,
-    DataSource,
-    GrpoSettings,
-    KlSettings,
-    LossSettings,
-    PythonSettings,
-    Recipe,
-    ValidationSettings,
-)
+from pawl.components.recipe.algorithms import GrpoSettings, KlSettings, LossSettings
+from pawl.components.recipe.data_rules import data_conflicts
+from pawl.components.recipe.schema import CheckpointSettings, Recipe, ValidationSettings
 
 _DEFAULT_CLIPS = (LossSettings.clip_low, LossSettings.clip_high)
 
@@ -34,14 +27,6 @@ def conflicts(recipe: Recipe) -> Iterator[str]:
         yield "rollout.stop_strings holds empty text, which would end every completion at once"
     if validation.temperature == 0 and (validation.sampling.filters or validation.samples_per_prompt > 1):
         yield "validation.top_k, top_p and samples_per_prompt need a validation.temperature above 0, which is greedy"
-    if recipe.data.prompt_template is not None and "{prompt}" not in recipe.data.prompt_template:
-        yield "data.prompt_template must contain {prompt}"
-    if isinstance(recipe.environment, PythonSettings):
-        source, _, name = recipe.environment.function.rpartition(":")
-        if not source or not name.isidentifier():
-            yield "environment.function must look like my_rewards.py:score"
-        if recipe.data.answer_key:
-            yield "data.answer_key is for environment.type math; a reward function reads the row itself"
     try:
         json.dumps(recipe.model.chat_template_kwargs)
     except (TypeError, ValueError):
@@ -51,15 +36,16 @@ def conflicts(recipe: Recipe) -> Iterator[str]:
         yield "resources.gpus_per_node must be auto, 0 or more"
     if recipe.logging.model_name and re.search("[/:]", recipe.logging.model_name):
         yield "logging.model_name may not hold / or :"
-    yield from _algorithm_conflicts(recipe.algorithm)
+    if recipe.on_policy:
+        yield from _algorithm_conflicts(recipe.algorithm)
     yield from _checkpoint_conflicts(recipe)
-    yield from _source_conflicts("data.train", recipe.data.train)
-    if recipe.data.validation:
-        yield from _source_conflicts("data.validation", recipe.data.validation)
+    yield from data_conflicts(recipe)
 
 
 def idle_settings(recipe: Recipe) -> Iterator[str]:
     """Settings that are sound but that others leave without effect. They earn a note and not an error."""
+    if not recipe.on_policy:
+        return
     loss, single_update = recipe.algorithm.loss, recipe.updates_per_step == 1
     if single_update and (loss.clip_low, loss.clip_high, loss.dual_clip) != (*_DEFAULT_CLIPS, None):
         yield "The ratio is always 1 with one update per rollout, so clipping it has no effect. See train.batch_size."
@@ -73,7 +59,8 @@ def idle_settings(recipe: Recipe) -> Iterator[str]:
 
 
 def _checkpoint_conflicts(recipe: Recipe) -> Iterator[str]:
-    saving, usual = recipe.checkpoint, CheckpointSettings()
+    saving = recipe.checkpoint
+    usual = saving if recipe.algorithm.type == "sft" else CheckpointSettings()
     if saving.must_save_by is not None and not re.fullmatch(r"[0-9]+(:[0-9]+){1,3}", saving.must_save_by):
         yield f"checkpoint.must_save_by must look like 03:45:00 or 1:00:00:00, not {saving.must_save_by!r}"
     if saving.mirror is not None and not re.fullmatch(r"s3://[\w.-]+/.*[^/]/?", saving.mirror):
@@ -86,21 +73,9 @@ def _checkpoint_conflicts(recipe: Recipe) -> Iterator[str]:
         yield f"checkpoint.metric {saving.metric} needs data.validation"
 
 
-def _source_conflicts(name: str, source: DataSource) -> Iterator[str]:
-    if source.repo is None:
-        if source.name is None:
-            yield f"{name}.name is required, or else {name}.repo and path"
-        elif source.path or source.revision:
-            yield f"{name}.path and revision need {name}.repo"
-    elif source.path is None or source.name or source.subset or source.split:
-        yield f"{name}.repo needs {name}.path, and takes no name, subset or split"
-    elif re.match(r"https?://[^/]*@|\w+://[^/]*:[^/]*@", source.repo):
-        yield f"{name}.repo holds a credential, which would be stored with the run. Use a Git credential helper."
-
-
 def _algorithm_conflicts(algorithm: GrpoSettings) -> Iterator[str]:
     loss, correction = algorithm.loss, algorithm.loss.correction
-    if not algorithm.kl_coef and algorithm.kl != KlSettings():
+    if not algorithm.kl_coef and algorithm.type == "grpo" and algorithm.kl != KlSettings():
         yield "algorithm.kl has no effect while algorithm.kl_coef is 0"
     if loss.ratio == "sequence" and (loss.average, loss.objective) != ("sequence", "clipped"):
         yield "algorithm.loss.ratio sequence needs average sequence and objective clipped"

@@ -1,25 +1,29 @@
-"""Every recipe key, with its default, its bounds and its documentation.
+"""Every recipe key, with its default, its bounds and its documentation. Three sections have files of their own."""
 
-These are plain dataclasses so that compute code can take them without pydantic. The loader hands them to
-pydantic, which reads the bounds from each field's metadata.
-"""
+from dataclasses import MISSING, dataclass
+from typing import Any, Literal
 
-from dataclasses import MISSING, dataclass, field
-from typing import Any, ClassVar, Literal
-
+from pawl.components.recipe.algorithms import (
+    AlgorithmSettings,
+    CriticSettings,
+    GrpoSettings,
+    OnPolicySettings,
+    PpoSettings,
+)
+from pawl.components.recipe.data import DataSettings, EnvironmentSettings, MathSettings
+from pawl.components.recipe.optimisation import OptimizerSettings, ScheduleSettings
+from pawl.components.recipe.section import Section, key
 from pawl.components.records import Sampling
 
-
-def key(default: Any, description: str, *, path: bool = False, **bounds: Any) -> Any:
-    """A recipe key. `path` marks text that may name a file, which is then found relative to the recipe."""
-    metadata = {"description": description, "path": path, **bounds}
-    if callable(default):
-        return field(default_factory=default, metadata=metadata)
-    return field(default=default, metadata=metadata)
+BinPacking = Literal["first_fit_decreasing", "modified_first_fit_decreasing", "concatenative"]
 
 
-class Section:
-    __pydantic_config__: ClassVar[dict[str, Any]] = {"extra": "forbid", "allow_inf_nan": False}
+@dataclass(frozen=True, kw_only=True)
+class LoraSettings(Section):
+    rank: int = key(8, "Of each adapter.", ge=1)
+    alpha: float = key(16.0, "An adapter's output is scaled by this over `rank`.", gt=0)
+    target_modules: tuple[str, ...] = key((), "Ends of layer names, such as `q_proj`. Unset: every linear layer.")
+    exclude_modules: tuple[str, ...] = key((), "Ends of the names of layers to leave out.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,103 +40,7 @@ class ModelSettings(Section):
         "auto", "Of the computation; master weights stay float32. `auto` is bfloat16 where the hardware has it."
     )
     max_length: int | None = key(None, "Tokens of prompt and completion together. Unset: the model's context.", ge=2)
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataSource(Section):
-    name: str | None = key(None, "A JSONL or JSON file, a Hub dataset id, or `word-problems`.", path=True, min_length=1)
-    subset: str | None = key(None, "The Hub dataset's configuration.")
-    split: str | None = key(None, "Of a Hub or built-in dataset. Unset: `train`; for validation, a held-out split.")
-    repo: str | None = key(None, "In place of `name`: a DVC or Git repository, as a folder or URL.", path=True)
-    path: str | None = key(None, "The file within `repo`.", min_length=1)
-    revision: str | None = key(None, "A branch, tag or commit of `repo`. Unset: its `HEAD`.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataSettings(Section):
-    train: DataSource = key(MISSING, "The training rows. Plain text stands for `{name: TEXT}`.")
-    validation: DataSource | None = key(None, "The held-out rows, in the same form. Unset: no validation.")
-    prompt_key: str | None = key(None, "The column of prompts, as text or messages. Unset: recognised by name.")
-    answer_key: str | None = key(None, "The column of answers for `math`. Unset: recognised by name.")
-    system_prompt: str | None = key(None, "Put before each prompt that has no system message of its own.")
-    prompt_template: str | None = key(None, "Text around the last user message, with `{prompt}` in its place.")
-    shuffle: bool = key(True, "Draw the rows in a new seeded order each epoch.")
-    overlong: Literal["drop", "error"] = key("drop", "What to do with a prompt that fills `model.max_length`.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class GradingSettings(Section):
-    timeout: float = key(10.0, "Seconds that one call of the grader may take.", gt=0, le=86_400)
-    workers: int = key(1, "Grader processes.", ge=1)
-    on_error: Literal["exclude", "zero", "stop"] = key(
-        "exclude", "A failed grading leaves its sample out of baseline and loss, counts as reward 0, or fails the step."
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class MathSettings(GradingSettings):
-    type: Literal["math"] = key("math", "Reward 1 if the final answer equals the row's, by math-verify.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class PythonSettings(GradingSettings):
-    type: Literal["python"] = key("python", "Reward from your own function.")
-    function: str = key(MISSING, "`file.py:name` or `package.module:name`.", path=True)
-
-
-@dataclass(frozen=True, kw_only=True)
-class AdvantageSettings(Section):
-    baseline: Literal["leave_one_out", "mean"] = key(
-        "leave_one_out", "The mean reward of the group's other samples, or of all of them."
-    )
-    scale: Literal["group_std", "peer_std", "none"] = key(
-        "group_std", "Divide by the spread of the whole group, or of the baseline's samples alone (NeMo RL)."
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class KlSettings(Section):
-    estimator: Literal["k1", "k2", "k3"] = key("k3", "The per-token estimate of the divergence.")
-    input_clamp: float | None = key(20.0, "Bound on the difference of logprobs.", gt=0)
-    output_clamp: float | None = key(10.0, "Bound on the estimate.", gt=0)
-    clamped_gradient: Literal["keep", "zero"] = key(
-        "keep", "Whether a token beyond a bound is still pulled back. NeMo RL: `zero`."
-    )
-    sampler_weighted: bool = key(False, "Weight each token by its probability now over that when sampled.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class CorrectionSettings(Section):
-    type: Literal["none", "untruncated", "tis", "icepop", "seq-mask-tis"] = key(
-        "none", "Weight by trainer over sampler probability. Out of bounds: clamp, drop the token, drop the sample."
-    )
-    low: float | None = key(None, "Lower bound on the weight.", ge=0)
-    high: float | None = key(None, "Upper bound on the weight.", gt=0)
-    sequence_weight: Literal["mean", "product"] = key(
-        "mean", "With `ratio: sequence`, the geometric mean of the tokens' weights, or their product (NeMo RL)."
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class LossSettings(Section):
-    objective: Literal["clipped", "cispo", "reinforce"] = key("clipped", "The policy-gradient surrogate.")
-    ratio: Literal["token", "sequence"] = key("token", "One ratio per token, or their geometric mean per sample.")
-    average: Literal["token", "sequence"] = key("token", "Give every token the same weight, or every sample.")
-    clip_low: float = key(0.2, "The ratio is clipped below at 1 minus this.", ge=0, le=1)
-    clip_high: float = key(0.2, "The ratio is clipped above at 1 plus this.", ge=0)
-    dual_clip: float | None = key(None, "Cap on the ratio where the advantage is negative.", gt=1)
-    entropy_coef: float = key(0.0, "Weight of a bonus for the policy's entropy.", ge=0)
-    positive_nll_coef: float = key(0.0, "Weight of a likelihood loss on samples with a positive reward.", ge=0)
-    correction: CorrectionSettings = key(CorrectionSettings, "Correction for a sampler that differs from the trainer.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class GrpoSettings(Section):
-    type: Literal["grpo"] = key("grpo", "Group-relative advantages with a clipped loss.")
-    kl_coef: float = key(0.0, "Weight of the divergence from the starting model. At 0 no reference is loaded.", ge=0)
-    kl: KlSettings = key(KlSettings, "How the divergence is estimated.")
-    advantage: AdvantageSettings = key(AdvantageSettings, "How rewards become advantages.")
-    loss: LossSettings = key(LossSettings, "The policy loss.")
+    lora: LoraSettings | None = key(None, "Train low-rank adapters and freeze the rest. `{}` switches it on.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,7 +55,7 @@ class EngineSettings(Section):
 @dataclass(frozen=True, kw_only=True)
 class RolloutSettings(Section):
     prompts_per_step: int = key(32, "Prompts drawn for each step.", ge=1)
-    samples_per_prompt: int = key(16, "Completions sampled for each prompt.", ge=2)
+    samples_per_prompt: int = key(16, "Completions sampled for each prompt.", ge=1)
     max_new_tokens: int = key(512, "Longest completion.", ge=1)
     temperature: float = key(1.0, "Logits are divided by this, in sampling and training alike.", ge=0.01)
     top_k: int | None = key(None, "Sample from this many of the likeliest tokens.", ge=1)
@@ -162,14 +70,6 @@ class RolloutSettings(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OptimizerSettings(Section):
-    lr: float = key(1e-6, "Learning rate.", ge=0)
-    betas: tuple[float, float] = key((0.9, 0.999), "Decay of the first and second moments.")
-    eps: float = key(1e-8, "Added to the divisor.", gt=0)
-    weight_decay: float = key(0.0, "Decoupled weight decay.", ge=0)
-
-
-@dataclass(frozen=True, kw_only=True)
 class BackendSettings(Section):
     type: Literal["torch"] = key("torch", "PyTorch, with the whole model on each rank.")
     workers: int | None = key(None, "Data-parallel ranks, a device each. Unset: as many as fit.", ge=1)
@@ -179,12 +79,17 @@ class BackendSettings(Section):
 class TrainSettings(Section):
     steps: int | None = key(None, "Steps to run; the data cycles. With neither this nor `epochs`: 100.", ge=1)
     epochs: int | None = key(None, "Times to draw every training row, in place of `steps`.", ge=1)
-    batch_size: int | None = key(None, "Samples per optimiser update. Unset: the whole rollout.", ge=1)
+    batch_size: int | None = key(
+        None, "Samples per optimiser update. Unset: the whole rollout. Without rollouts, the rows of a step.", ge=1
+    )
     passes: int = key(1, "Times to train on each rollout.", ge=1)
     microbatch_tokens: int = key(4096, "Tokens per forward and backward pass; a shared token counts once.", ge=1)
     logprob_tokens: int | None = key(None, "The same for passes without gradient. Unset: `microbatch_tokens`.", ge=1)
     max_grad_norm: float | None = key(1.0, "The gradient is scaled down to this norm. `null`: no clipping.", gt=0)
-    optimizer: OptimizerSettings = key(OptimizerSettings, "AdamW.")
+    packing: BinPacking = key("first_fit_decreasing", "How samples that share a row are put into microbatches.")
+    activation_checkpointing: bool = key(False, "Keep only each layer's input, and run it again on the way back.")
+    optimizer: OptimizerSettings = key(OptimizerSettings, "The optimiser.")
+    schedule: ScheduleSettings = key(ScheduleSettings, "A factor on the learning rate, by optimiser update.")
     backend: BackendSettings = key(BackendSettings, "The trainer.")
 
 
@@ -254,18 +159,33 @@ class Recipe(Section):
     seed: int = key(0, "Decides the order of the data and every sample.", ge=0)
     mode: Literal["train", "collect"] = key("train", "`collect` samples, grades and writes rollouts, but never trains.")
     model: ModelSettings = key(MISSING, "The model to train.")
-    data: DataSettings = key(MISSING, "The prompts.")
-    environment: MathSettings | PythonSettings = key(MathSettings, "The reward.", discriminator="type")
-    algorithm: GrpoSettings = key(GrpoSettings, "What is learnt from the rewards.")
+    data: DataSettings = key(MISSING, "The rows.")
+    environment: EnvironmentSettings = key(MathSettings, "The reward.", discriminator="type")
+    algorithm: AlgorithmSettings = key(GrpoSettings, "What is learnt, and how.", discriminator="type")
     rollout: RolloutSettings = key(RolloutSettings, "Sampling for training.")
     train: TrainSettings = key(TrainSettings, "The updates.")
-    validation: ValidationSettings = key(ValidationSettings, "Sampling on the held-out rows.")
+    validation: ValidationSettings = key(ValidationSettings, "Scoring the held-out rows.")
     checkpoint: CheckpointSettings = key(CheckpointSettings, "Snapshots of the trainer.")
     health: HealthSettings = key(HealthSettings, "A run fails after so many bad steps in a row. `null` lets it go on.")
     resources: ResourceSettings = key(ResourceSettings, "The hardware.")
     logging: LoggingSettings = key(LoggingSettings, "The trackers. MLflow is always on.")
 
     @property
+    def on_policy(self) -> OnPolicySettings | None:
+        """The algorithm, if it learns from the policy's own samples."""
+        return self.algorithm if isinstance(self.algorithm, OnPolicySettings) else None
+
+    @property
+    def critic(self) -> CriticSettings | None:
+        return self.algorithm.critic if isinstance(self.algorithm, PpoSettings) else None
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.rollout.prompts_per_step if self.on_policy else self.train.batch_size or 1
+
+    @property
     def updates_per_step(self) -> int:
+        if not self.on_policy:
+            return 1
         rollout_size = self.rollout.prompts_per_step * self.rollout.samples_per_prompt
         return self.train.passes * rollout_size // (self.train.batch_size or rollout_size)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from pawl.components.advantages import grpo_advantages
-from pawl.components.recipe.schema import AdvantageSettings
+from pawl.components.recipe.algorithms import AdvantageSettings
 
 
 def advantages(rewards, groups=None, device="cpu", **settings):

@@ -9,7 +9,7 @@ from pawl.components.data.prompts import scan_prompts
 from pawl.components.data.rendering import Renderer, apply_template_setting
 from pawl.components.data.tables import open_table, read_table
 from pawl.components.errors import InputError
-from pawl.components.recipe.schema import DataSource
+from pawl.components.recipe.data import DataSource
 from tests.tiny import tiny_tokenizer, write_rows
 
 ROWS = [{"prompt": "caf\u00e9 \u2028 one", "answer": "007"}, {"prompt": "two", "answer": 2, "extra": [None]}]

@@ -10,7 +10,7 @@ from pawl.components.losses.base import LossBatch, sum_counts
 from pawl.components.losses.clipped import ClippedLoss
 from pawl.components.losses.kl import kl_estimate
 from pawl.components.losses.tally import Tally
-from pawl.components.recipe.schema import CorrectionSettings, KlSettings, LossSettings
+from pawl.components.recipe.algorithms import CorrectionSettings, KlSettings, LossSettings
 from pawl.components.records import ADVANTAGES, OLD_LOGPROBS, REFERENCE_LOGPROBS, SAMPLER_LOGPROBS, Annotation, Grade
 from tests.reference import uneven_samples
 

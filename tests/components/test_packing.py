@@ -8,7 +8,8 @@ from pawl.components.packing.bins import first_fit_decreasing
 from pawl.components.packing.microbatches import model_input, pack_samples
 from pawl.components.packing.plan import lay_out, split_into_updates
 from pawl.components.packing.tree import build_tree
-from pawl.components.recipe.schema import KlSettings, LossSettings, TrainSettings
+from pawl.components.recipe.algorithms import KlSettings, LossSettings
+from pawl.components.recipe.schema import TrainSettings
 from pawl.components.records import ADVANTAGES, Sample
 from tests.reference import uneven_samples
 

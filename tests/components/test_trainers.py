@@ -13,7 +13,9 @@ from pawl.components.losses.clipped import ClippedLoss
 from pawl.components.models.language_model import LanguageModel
 from pawl.components.packing.microbatches import pack_samples
 from pawl.components.packing.plan import lay_out
-from pawl.components.recipe.schema import KlSettings, LossSettings, OptimizerSettings, TrainSettings
+from pawl.components.recipe.algorithms import KlSettings, LossSettings
+from pawl.components.recipe.optimisation import OptimizerSettings
+from pawl.components.recipe.schema import TrainSettings
 from pawl.components.records import ADVANTAGES, SAMPLER_LOGPROBS, Annotation, Prompt, Sampling, samples_of
 from pawl.components.rollout import RolloutSpec, roll_out
 from pawl.components.trainers.base import LogprobQuery

@@ -12,13 +12,15 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from pawl.components.algorithm import build_algorithm
+from pawl.components.backends import trainer_settings
 from pawl.components.engines.builtin import BuiltinEngine
 from pawl.components.models.hardware import choose_dtype, keep_freed_memory
 from pawl.components.models.language_model import LanguageModel
-from pawl.components.packing.microbatches import pack_samples
-from pawl.components.packing.plan import lay_out
+from pawl.components.packing.microbatches import Packing
+from pawl.components.packing.plan import lay_out, pack_samples
 from pawl.components.recipe import schema
-from pawl.components.records import ADVANTAGES, Annotation, Grade, Prompt, samples_of
+from pawl.components.recipe.data import DataSource
+from pawl.components.records import Annotation, Grade, Prompt, samples_of
 from pawl.components.rollout import RolloutSpec, roll_out
 from pawl.components.trainers.torch_trainer import TorchTrainer
 
@@ -43,7 +45,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    device, budget = torch.device(arguments.device), arguments.microbatch_tokens
+    device, packing = torch.device(arguments.device), Packing(arguments.microbatch_tokens)
     dtype = choose_dtype(arguments.precision, device)
     keep_freed_memory()
     torch.manual_seed(0)
@@ -56,11 +58,11 @@ def main() -> None:
     for parameter in sampler.parameters():  # Not `to`, which would round the rotary frequencies as well.
         parameter.data = parameter.data.to(dtype)
 
-    unused = {"model": schema.ModelSettings(name="-"), "data": schema.DataSettings(train=schema.DataSource(name="-"))}
+    unused = {"model": schema.ModelSettings(name="-"), "data": schema.DataSettings(train=DataSource(name="-"))}
     recipe = schema.Recipe(**unused, algorithm=schema.GrpoSettings(kl_coef=0.01))
     algorithm, sampling = build_algorithm(recipe), recipe.rollout.sampling
     engine = BuiltinEngine(LanguageModel(sampler), str, arguments.prompts * arguments.samples)
-    trainer = TorchTrainer(LanguageModel(module), recipe.train, dtype, reference=True)
+    trainer = TorchTrainer(LanguageModel(module), trainer_settings(recipe), dtype, reference=True)
     spec = RolloutSpec(0, arguments.samples, arguments.new_tokens, 1 << 30, sampling)
     random = np.random.default_rng(0)
     seconds: dict[str, list[float]] = defaultdict(list)
@@ -81,14 +83,14 @@ def main() -> None:
             samples = [sample.annotated(Annotation(grade=Grade(random.random()))) for sample in samples]
         with timed("logprob"):
             for name, query in algorithm.queries.items():
-                columns = trainer.logprobs(pack_samples(samples, budget), query)
+                columns = trainer.logprobs(pack_samples(samples, packing), query)
                 samples = [sample.annotated(Annotation({name: columns[sample.id]})) for sample in samples]
         with timed("train"):
-            pairs = zip(samples, algorithm.estimator(samples, device), strict=True)
-            by_id = {sample.id: sample.annotated(Annotation({ADVANTAGES: column})) for sample, column in pairs}
-            layout = lay_out(list(by_id.values()), algorithm.loss, budget, 1)
+            notes = algorithm.estimator(samples, device).notes
+            by_id = {sample.id: sample.annotated(notes[sample.id]) for sample in samples}
+            layout = lay_out(list(by_id.values()), algorithm.loss, packing, 1)
             microbatches = [[by_id[id] for id in ids] for ids in layout.microbatches[0]]
-            result = trainer.update(microbatches, algorithm.loss, layout.totals, sampling, recipe.train.optimizer.lr)
+            result = trainer.update(microbatches, algorithm.loss, layout.totals, sampling, {"policy": 1e-6})
         with timed("sync_weights"):
             for bucket in trainer.weight_buckets(1 << 27):
                 engine.load_weights(bucket)

@@ -37,7 +37,7 @@ def _seconds(source: Journal, record: StepRecord, folder: Path) -> float:
         batch = batch.extended(entry)
     for _ in ("pack", "train", "report"):
         journal.read(batch)
-    journal.finish(pack, batch, {"plan": plan})
+    journal.write_plan(PackedBatch(batch, pack), plan)
     journal.plan(PackedBatch(batch, pack))
     journal.record_trained(record)
     journal.forget_through(whole.step)

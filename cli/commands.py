@@ -120,15 +120,18 @@ def _print_status(run: dict[str, Any]) -> None:
         print(f"Error:       {run['error']}")
     if (reward := run["metrics"].get("train/reward")) is not None:
         print(f"Reward:      {reward:.3f}")
-    if points := run["validation"]:
-        ends = points[:1] + points[1:][-1:]
-        print("Validation:  " + " -> ".join(f"{point['accuracy']:.3f} (step {point['step']})" for point in ends))
+    for name in ("accuracy", "loss"):
+        if points := [point for point in run["validation"] if point[name] is not None]:
+            ends = points[:1] + points[1:][-1:]
+            print(f"Validation:  {name} " + " -> ".join(f"{point[name]:.3f} (step {point['step']})" for point in ends))
     print(f"Checkpoints: {', '.join(f'step {step}' for step in run['checkpoints']) or 'none'}")
     print(f"Can fork at: {as_ranges(run['fork_steps'])}")
     if run["parent"]:
         print(f"Forked from: {run['parent']['run_dir']} at step {run['parent']['step']}")
     if run["model"]:
         print(f"Model:       {run['model']}")
+    if run["adapter"]:
+        print(f"Adapter:     {run['adapter']}")
 
 
 def _shortened(text: str, limit: int = 400) -> str:

@@ -2,6 +2,7 @@
 
 import statistics
 from collections import deque
+from collections.abc import Container
 
 from pawl.components.handles import StepFinished
 
@@ -22,10 +23,15 @@ class ProgressPrinter:
         if event.step:
             self._seconds.append(metrics["timing/train/total_step_time"])
             left = statistics.fmean(self._seconds) * (event.total_steps - event.step)
-            parts += [f"reward {metrics['train/reward']:.3f}", f"{self._seconds[-1]:5.1f} s", f"{_clock(left)} left"]
-        if "validation/accuracy" in metrics:
-            parts.append(f"validation {metrics['validation/accuracy']:.3f}")
+            parts += [f"{name} {metrics[f'train/{name}']:.3f}" for name in _first(metrics, "train", "reward", "loss")]
+            parts += [f"{self._seconds[-1]:5.1f} s", f"{_clock(left)} left"]
+        for name in _first(metrics, "validation", "accuracy", "loss"):
+            parts.append(f"validation {name} {metrics[f'validation/{name}']:.3f}")
         return "  ".join(parts)
+
+
+def _first(metrics: Container[str], section: str, *names: str) -> list[str]:
+    return [name for name in names if f"{section}/{name}" in metrics][:1]
 
 
 def _clock(seconds: float) -> str:

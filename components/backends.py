@@ -9,16 +9,34 @@ from pawl.components.engines.base import Engine
 from pawl.components.models.files import ModelFiles
 from pawl.components.models.hardware import choose_dtype
 from pawl.components.recipe.schema import Recipe
-from pawl.components.trainers.base import Trainer
+from pawl.components.records import Role
+from pawl.components.trainers.base import Trainer, TrainerSettings
 
 
-def build_trainer(recipe: Recipe, files: ModelFiles, device: torch.device) -> Trainer:
+def trainer_settings(recipe: Recipe, role: Role = "policy") -> TrainerSettings:
+    train, critic = recipe.train, recipe.critic
+    optimizers = {role: critic.optimizer if critic and role == "critic" else train.optimizer}
+    if critic and critic.kind == "head":
+        optimizers["critic"] = critic.optimizer
+    return TrainerSettings(optimizers, train.max_grad_norm, train.activation_checkpointing)
+
+
+def build_trainer(
+    recipe: Recipe, files: ModelFiles, device: torch.device, role: Role = "policy", with_reference: bool = True
+) -> Trainer:
     from pawl.components.models.language_model import LanguageModel
+    from pawl.components.models.score_model import ScoreModel
     from pawl.components.trainers.torch_trainer import TorchTrainer
 
-    policy = LanguageModel.load(files.local_folder(), torch.float32, device, recipe.model.trust_remote_code)
-    needs_reference = "reference" in build_algorithm(recipe).models
-    return TorchTrainer(policy, recipe.train, choose_dtype(recipe.model.precision, device), needs_reference)
+    kind = ScoreModel if role == "critic" or recipe.algorithm.type == "reward_model" else LanguageModel
+    model, adapter = kind.load(files.local_folder(), torch.float32, device, recipe.model.trust_remote_code), None
+    if recipe.model.lora:
+        from pawl.components.models.adapter import Adapter
+
+        adapter = Adapter(model.module, recipe.model.lora, files)
+    reference = with_reference and role == "policy" and "reference" in build_algorithm(recipe).models
+    dtype = choose_dtype(recipe.model.precision, device)
+    return TorchTrainer(model, trainer_settings(recipe, role), dtype, reference, adapter)
 
 
 def build_engine(recipe: Recipe, files: ModelFiles, device: torch.device, decode: Callable[[list[int]], str]) -> Engine:

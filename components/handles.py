@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 Metrics = dict[str, float | None]  # None stands for a value that is not finite.
-Stage = Literal["generate", "score", "logprob", "advantage", "pack", "train"]
+Stage = Literal["load", "generate", "score", "select", "logprob", "advantage", "pack", "train"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
 

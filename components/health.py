@@ -14,14 +14,19 @@ def longest_window(settings: HealthSettings) -> int:
     return max(window or 0 for window in windows)
 
 
-def diagnose(lines: Sequence[Line], settings: HealthSettings, samples_per_step: int) -> str | None:
+def diagnose(lines: Sequence[Line], settings: HealthSettings, samples_per_prompt: int) -> str | None:
     """Why the run should stop, given the metrics of its latest steps, oldest first."""
 
     def lasts(steps: int | None, is_bad: Callable[[Line], bool]) -> bool:
         return steps is not None and len(lines) >= steps and all(is_bad(line) for line in list(lines)[-steps:])
 
     def graders_fail(line: Line) -> bool:
-        return line["train/grader_errors"] + line["train/grader_timeouts"] >= _FAILING_SHARE * samples_per_step
+        failures = line.get("train/grader_errors", 0) + line.get("train/grader_timeouts", 0)
+        return failures >= _FAILING_SHARE * line.get("train/generated_samples", 1)
+
+    def is_flat(line: Line) -> bool:
+        spread = line.get("train/groups/mixed" if samples_per_prompt > 1 else "train/reward_range")
+        return "train/updates" in line and spread == 0
 
     def drifts(line: Line) -> bool:
         error = line.get("train/token_mult_prob_error", 1.0)
@@ -42,7 +47,12 @@ def diagnose(lines: Sequence[Line], settings: HealthSettings, samples_per_step: 
             f"Sampler and trainer have drifted apart: in each of the last {settings.drift_steps} steps, "
             f"train/token_mult_prob_error was above {settings.max_prob_error:g}. (health.drift_steps)"
         )
-    if lasts(settings.flat_reward_steps, lambda line: "train/loss" in line and not line["train/groups/mixed"]):
+    if lasts(settings.flat_reward_steps, lambda line: "train/updates" in line and not line["train/global_valid_toks"]):
+        return (
+            f"For {settings.flat_reward_steps} steps algorithm.shaping has left every sample out of the loss. "
+            "See train/truncation_rate and train/max_seq_mult_prob_error. (health.flat_reward_steps)"
+        )
+    if lasts(settings.flat_reward_steps, is_flat):
         return (
             f"For {settings.flat_reward_steps} steps every sample of a prompt has had the same reward (lately "
             f"{lines[-1]['train/reward']:g} on average), so there is nothing to learn from. The task may be too hard, "

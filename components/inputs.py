@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass
 
+from pawl.components.algorithm_inputs import AlgorithmInputs, open_algorithm_inputs
 from pawl.components.data.prompts import PromptSet, scan_prompts
 from pawl.components.data.rendering import Renderer
 from pawl.components.data.tables import RepositoryReader, open_table
@@ -24,6 +25,7 @@ class Inputs:
     train: PromptSet
     validation: PromptSet | None
     reward_code: str | None  # A hash of the user's reward file and the modules beside it that it imports.
+    algorithm: AlgorithmInputs
 
     @property
     def reward_name(self) -> str:
@@ -95,4 +97,4 @@ def open_inputs(recipe: Recipe, read_repository: RepositoryReader | None = None)
     if validation_table is not None:
         new_tokens, max_rows = recipe.validation.max_new_tokens or new_tokens, recipe.validation.max_rows
         validation = scan_prompts(validation_table, recipe, renderer, model.max_length, new_tokens, max_rows)
-    return Inputs(recipe, model, train, validation, reward_code)
+    return Inputs(recipe, model, train, validation, reward_code, open_algorithm_inputs(recipe, model, tokenizer))

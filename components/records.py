@@ -8,6 +8,7 @@ import numpy as np
 
 Row = dict[str, Any]
 FinishReason = Literal["stop", "length"]
+Role = Literal["policy", "critic"]  # The parts that learn. A reward model in training stands in the policy's place.
 
 # Names of per-token columns.
 SAMPLER_LOGPROBS = "sampler_logprobs"
@@ -15,6 +16,9 @@ WEIGHT_VERSION = "weight_version"
 OLD_LOGPROBS = "old_logprobs"
 REFERENCE_LOGPROBS = "reference_logprobs"
 ADVANTAGES = "advantages"
+UNFILTERED_OLD_LOGPROBS = "unfiltered_old_logprobs"  # Before top-k and top-p, like the reference's.
+VALUES = "values"
+RETURNS = "returns"
 
 
 @dataclass(frozen=True)
@@ -116,10 +120,10 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Update:
-    """One optimiser step."""
+    """One optimiser step, of the parts that it has a learning rate for. They are all in one model."""
 
     sample_ids: list[str]
-    lr: float
+    rates: dict[Role, float]
 
 
 @dataclass(frozen=True)

@@ -38,30 +38,39 @@ def prefixed(prefix: str, values: Mapping[str, float]) -> Metrics:
     return {f"{prefix}/{name}": value if math.isfinite(value) else None for name, value in plain.items()}
 
 
-def summarise_training(groups: Sequence[Group], num_examples: int) -> Summary:
+def sampling_figures(groups: Sequence[Group]) -> dict[str, float]:
+    """Of what was sampled and graded, whether or not it is trained on."""
     samples = samples_of(groups)
-    counted = [sample for sample in samples if sample.weight]
-    rewards, advantages = [sample.grade.reward for sample in counted], [_advantage(sample) for sample in counted]
-    spreads = [{sample.grade.reward for sample in group.samples if sample.weight} for group in groups]
+    rewards, spreads = _rewards(samples), [set(_rewards(group.samples)) for group in groups]
     kinds = ["mixed" if len(seen) > 1 else "all_right" if min(seen) > 0 else "all_wrong" for seen in spreads if seen]
     logprobs = np.concatenate([sample.columns[SAMPLER_LOGPROBS][sample.loss_mask] for sample in samples])
-    metrics = {
+    return {
         "reward": _mean(rewards),
+        "reward_range": max(rewards) - min(rewards),
         "entropy": -float(logprobs.mean(dtype=np.float64)),  # An unbiased estimate that needs no pass of its own.
-        "advantages/mean": _mean(advantages),
-        "advantages/min": min(advantages),
-        "advantages/max": max(advantages),
-        "global_valid_toks": sum(sample.num_trained for sample in counted),
+        "generated_samples": len(samples),
         "generated_tokens": len(logprobs),
         "prompt_tokens": sum(len(group.prompt.token_ids) * len(group.samples) for group in groups),
         "mean_gen_tokens_per_sample": len(logprobs) / len(samples),
         **{f"groups/{kind}": kinds.count(kind) / len(kinds) for kind in ("all_wrong", "mixed", "all_right")},
         **_grading(samples),
     }
+
+
+def summarise_training(groups: Sequence[Group], num_examples: int) -> Summary:
+    samples = samples_of(groups)
+    counted = [sample for sample in samples if sample.weight]
+    advantages = [_advantage(sample) for sample in counted] or [0.0]
+    metrics = sampling_figures(groups) | {
+        "advantages/mean": _mean(advantages),
+        "advantages/min": min(advantages),
+        "advantages/max": max(advantages),
+        "global_valid_toks": sum(sample.num_trained for sample in counted),
+    }
     # One from each group in turn shows more than a whole group does.
     turns = sorted(((turn, group.id), group, s) for group in groups for turn, s in enumerate(group.samples))
     examples = [rollout_row(group, sample) for _, group, sample in turns[:num_examples]]
-    histograms = {"reward": Histogram.of(rewards), "advantage": Histogram.of(advantages)}
+    histograms = {"reward": Histogram.of(_rewards(samples)), "advantage": Histogram.of(advantages)}
     return Summary(prefixed("train", metrics), histograms, examples)
 
 
@@ -92,6 +101,11 @@ def rollout_row(group: Group, sample: Sample) -> Row:
         "prompt_length": len(group.prompt.token_ids),
         "token_ids": sample.token_ids.tolist(),
     }
+
+
+def _rewards(samples: Sequence[Sample]) -> list[float]:
+    """Without those of failed gradings, unless these count as 0."""
+    return [sample.grade.reward for sample in samples if sample.weight or sample.grade.error is None]
 
 
 def _grading(samples: Sequence[Sample]) -> dict[str, float]:

@@ -1,1 +1,1 @@
-"""The run flow and the step flow."""
+"""The run flow and the step flows."""

@@ -1,6 +1,9 @@
 """The run: take the devices once, replay what the journal holds, then one step flow for each step."""
 
+import gc
+
 from pawl.components.handles import Progress, RunHandle
+from pawl.flows.offline_step import offline_step
 from pawl.flows.on_policy_step import on_policy_step
 from pawl.flows.run_flow import run_flow
 from pawl.infra.recovery import persevere
@@ -12,7 +15,7 @@ from pawl.tasks.report import report
 from pawl.tasks.restore import restore
 from pawl.tasks.sync_weights import sync_weights
 from pawl.tasks.train import train
-from pawl.tasks.validate import validate
+from pawl.tasks.validate import validate, validate_loss
 
 # Prefect draws a flow run's children in one graph, which gets slow and above 10,000 nodes fails.
 CHAPTER_STEPS = 100
@@ -32,18 +35,21 @@ def _from_the_newest_sound_state(run: RunHandle) -> None:
         session.tell(f"Replayed step {progress.step}.")
     session.meter.restart()
     if session.validates(0):
-        report(run, progress, None, validate(run, sync_weights(run, progress)))
+        first = validate(run, sync_weights(run, progress)) if session.recipe.on_policy else validate_loss(run, progress)
+        report(run, progress, None, first)
     while progress.step < session.total_steps:
         last = min((progress.step // CHAPTER_STEPS + 1) * CHAPTER_STEPS, session.total_steps)
         progress = (_chapter if session.total_steps > CHAPTER_STEPS else _steps)(run, progress, last)
+        gc.collect()  # Prefect's records of past steps are cycles, and Python seldom looks for old ones.
     export(run, progress)
 
 
 def _steps(run: RunHandle, progress: Progress, last: int) -> Progress:
     session = Session.of(run)
+    step_flow = on_policy_step if session.recipe.on_policy else offline_step
     while progress.step < last:
         session.watch.before_step(session.saver.longest_seconds)
-        progress = on_policy_step(run, progress.step + 1, progress)
+        progress = step_flow(run, progress.step + 1, progress)
     return progress
 
 

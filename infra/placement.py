@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pawl.components.errors import InputError
-from pawl.components.recipe.schema import Recipe
+from pawl.components.recipe.schema import Recipe, ResourceSettings
 
 _THREADS_PER_GPU = 8
+_TRAINERS, _CRITICS, _ENGINES = "train.backend.workers", "algorithm.critic.workers", "rollout.engine.replicas"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Placement:
 
     bundles: list[dict[str, float]]
     trainers: list[int]
+    critics: list[int]
     engines: list[int]
     graders: list[int]
     threads: int
@@ -34,7 +36,7 @@ class Placement:
 
     @property
     def shared(self) -> bool:
-        return not set(self.trainers).isdisjoint(self.engines)
+        return not set(self.trainers).isdisjoint(self.critics + self.engines)
 
 
 def plan_placement(recipe: Recipe, cluster: Sequence[Hardware]) -> Placement:
@@ -50,18 +52,13 @@ def plan_placement(recipe: Recipe, cluster: Sequence[Hardware]) -> Placement:
         raise InputError(f"resources.gpus_per_node is {gpus_per_node}, but a node has only {present}.")
 
     gpus = gpus_per_node * resources.nodes
-    trainers, engines = recipe.train.backend.workers, recipe.rollout.engine.replicas
-    if resources.colocate or not gpus:
-        trainers, engines = trainers or gpus or resources.nodes, engines or gpus or resources.nodes
-    else:
-        trainers = trainers or max(gpus - engines if engines else -(-gpus // 2), 1)
-        engines = engines or max(gpus - trainers, 1)
-    first_engine = 0 if resources.colocate else trainers
-    devices = max(trainers, first_engine + engines)
+    pools = _lay_out(_wanted_sizes(recipe), gpus, resources)
+    devices = max(bundles[-1] for bundles in pools.values()) + 1
     if gpus and devices > gpus:
+        sizes = " and ".join(f"{key} ({len(bundles)})" for key, bundles in pools.items())
         raise InputError(
-            f"train.backend.workers ({trainers}) and rollout.engine.replicas ({engines}) need {devices} GPUs with "
-            f"resources.colocate {str(resources.colocate).lower()}, but there are {gpus}."
+            f"{sizes} need {devices} GPUs with resources.colocate {str(resources.colocate).lower()}, "
+            f"but there are {gpus}."
         )
 
     cores = min(node.cpus for node in nodes) / (gpus_per_node or -(-devices // resources.nodes))
@@ -69,10 +66,34 @@ def plan_placement(recipe: Recipe, cluster: Sequence[Hardware]) -> Placement:
     bundle: dict[str, float] = {"CPU": int(cores) or int(cores * 100) / 100} | ({"GPU": 1} if gpus else {})
     return Placement(
         bundles=[bundle] * devices,
-        trainers=list(range(trainers)),
-        engines=list(range(first_engine, first_engine + engines)),
+        trainers=pools[_TRAINERS],
+        critics=pools.get(_CRITICS, []),
+        engines=pools.get(_ENGINES, []),
         # Graders work while the models wait, so they use the same cores.
-        graders=[index % devices for index in range(recipe.environment.workers)],
+        graders=[index % devices for index in range(recipe.environment.workers if recipe.on_policy else 0)],
         threads=max(int(cores), 1),
         spread=resources.nodes > 1 and not gpus,
     )
+
+
+def _wanted_sizes(recipe: Recipe) -> dict[str, int | None]:
+    """Of the pools that hold a model, by the key that sets each."""
+    sizes = {_TRAINERS: recipe.train.backend.workers}
+    if recipe.critic and recipe.critic.kind == "model":
+        sizes[_CRITICS] = recipe.critic.workers
+    if recipe.on_policy:
+        sizes[_ENGINES] = recipe.rollout.engine.replicas
+    return sizes
+
+
+def _lay_out(wanted: dict[str, int | None], gpus: int, resources: ResourceSettings) -> dict[str, list[int]]:
+    """With devices of their own, the pools of no stated size divide the GPUs that the others leave."""
+    pools, first = {}, 0
+    free, undecided = gpus - sum(filter(None, wanted.values())), list(wanted.values()).count(None)
+    for key, size in wanted.items():
+        if size is None:
+            size = gpus or resources.nodes if resources.colocate or not gpus else max(-(-free // undecided), 1)
+            free, undecided = free - size, undecided - 1
+        pools[key] = list(range(first, first + size))
+        first += 0 if resources.colocate else size
+    return pools

@@ -46,8 +46,9 @@ def persevere(session: Session, attempt: Callable[[], Result]) -> Result:
 def restore(session: Session) -> Progress:
     """Start the workers that are missing. Returns the step after which the journal takes over."""
     pools, directory = session.pools, session.directory
-    if pools.trainer_at is None:
-        pools.trainer_pool.stop()
+    if pools.trainer_at is None or not all(pool.is_up for pool in pools.learners):
+        for learner in pools.learners:  # They share one checkpoint, so they go back to it together.
+            learner.stop()
     is_first, needs_loading = not any(pool.is_up for pool in pools.all), not pools.trainer_pool.is_up
     with session.stop.interrupting():
         for pool in pools.all:
@@ -64,7 +65,7 @@ def restore(session: Session) -> Progress:
             if start.step:
                 session.tell(f"Continuing from the checkpoint of step {start.step}.")
                 pools.engine_is_current = False
-                pools.trainers().call(TrainerWorker.load, directory.checkpoints.path(start.step))
+                pools.on_learners(TrainerWorker.load, directory.checkpoints.path(start.step))
             pools.trainer_at, session.saver.newest_step = start, start.step
     at = pools.trainer_at
     assert at is not None
@@ -94,7 +95,7 @@ def _save_last(session: Session) -> None:
     pools = session.pools
     pools.engine_pool.stop()
     pools.graders.stop()
-    if pools.trainer_at and pools.trainer_pool.is_up and session.recipe.mode == "train":
+    if pools.trainer_at and all(pool.is_up for pool in pools.learners) and session.recipe.mode == "train":
         with contextlib.suppress(WorkerLostError):  # A scheduler may have sent its signal to every process.
             session.saver.begin(pools.trainer_at)
             session.saver.check(wait=True)
@@ -104,11 +105,8 @@ def _save_last(session: Session) -> None:
 
 
 def _describe_workers(session: Session) -> None:
-    trainers, placement = session.pools.trainers(), session.pools.placement
-    info = trainers.call_first(TrainerWorker.describe)
-    session.tell(
-        f"Workers: {len(trainers)} trainer, {len(placement.engines)} engine and {len(placement.graders)} "
-        f"grader, on {info.device} in {info.precision}."
-    )
+    info = session.pools.trainers().call_first(TrainerWorker.describe)
+    counts = ", ".join(f"{len(pool)} {pool.name}" for pool in session.pools.all)
+    session.tell(f"Workers: {counts}, on {info.device} in {info.precision}.")
     if info.slow_reason:
         session.tell(f"This model takes a slower path that shares no prefixes, because {info.slow_reason}.")

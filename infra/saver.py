@@ -1,4 +1,4 @@
-"""When checkpoints are taken and removed. The trainers write them in the background."""
+"""When checkpoints are taken and removed. The trainer and the critic write them in the background."""
 
 from pawl.components.handles import Progress
 from pawl.components.recipe.schema import CheckpointSettings
@@ -9,22 +9,28 @@ from pawl.infra.workers.trainer import TrainerWorker
 
 
 class Saver:
-    def __init__(self, directory: RunDirectory, trainers: Pool[TrainerWorker], settings: CheckpointSettings) -> None:
+    def __init__(
+        self, directory: RunDirectory, learners: list[Pool[TrainerWorker]], settings: CheckpointSettings
+    ) -> None:
         self.newest_step = 0  # Of the checkpoints that have been begun or loaded.
         self.longest_seconds = 0.0
         self._directory = directory
-        self._trainers = trainers
+        self._learners = learners
         self._settings = settings
         self._pruned_at: list[int] = []
 
     def begin(self, progress: Progress) -> None:
         if progress.step > self.newest_step:
-            self._trainers.call(TrainerWorker.begin_saving, progress)
+            first_part, parts = 0, sum(map(len, self._learners))
+            for pool in self._learners:
+                pool.call(TrainerWorker.begin_saving, progress, first_part, parts)
+                first_part += len(pool)
             self.newest_step = progress.step
 
     def check(self, wait: bool = False) -> None:
         """Raises the failure of a save, such as a full disk."""
-        self.longest_seconds = max(self.longest_seconds, *self._trainers.call(TrainerWorker.check_saving, wait))
+        for pool in self._learners:
+            self.longest_seconds = max(self.longest_seconds, *pool.call(TrainerWorker.check_saving, wait))
 
     def prune(self, finished_step: int) -> None:
         """A checkpoint counts once it is in place and its step has its line of metrics."""

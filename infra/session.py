@@ -67,7 +67,7 @@ class Session:
     @contextmanager
     def devices(self) -> Iterator[None]:
         with reserve_pools(self.inputs, self.directory.path, self.stop, self.tell) as self.pools:
-            self.saver = Saver(self.directory, self.pools.trainer_pool, self.recipe.checkpoint)
+            self.saver = Saver(self.directory, self.pools.learners, self.recipe.checkpoint)
             yield
 
     def recipe_at(self, step: int) -> Recipe:

@@ -31,9 +31,8 @@ class Watch:
             self._seconds.append(metrics["timing/train/total_step_time"] or 0)
 
     def before_step(self, save_seconds: float) -> None:
-        rollout, saving = self._recipe.rollout, self._recipe.checkpoint
-        samples = rollout.prompts_per_step * rollout.samples_per_prompt
-        if reason := diagnose(self._lines, self._recipe.health, samples):
+        saving = self._recipe.checkpoint
+        if reason := diagnose(self._lines, self._recipe.health, self._recipe.rollout.samples_per_prompt):
             self._directory.update_state(diagnosed_at=self._lines[-1]["step"])
             raise CannotLearnError(f"The run cannot learn. {reason}")
         # Each start takes a step at least, or a job that is queued again and again would never end.

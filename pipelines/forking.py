@@ -9,6 +9,7 @@ from pawl.components.errors import InputError
 from pawl.components.handles import STAGES, Listener, Stage
 from pawl.components.inputs import Inputs
 from pawl.components.recipe.load import load_recipe
+from pawl.components.recipe.presets import without_preset
 from pawl.components.recipe.schema import Recipe
 from pawl.components.storage import files
 from pawl.components.storage.adoption import refuse_other_run
@@ -81,6 +82,8 @@ def rerun(
 
 def forked_recipe(stored: dict[str, Any], overrides: Sequence[str]) -> Recipe:
     """Without the parent's mirror, which is the parent's alone."""
+    if any(override.startswith("algorithm.type=") for override in overrides):
+        stored = without_preset(stored, load_recipe(stored))
     return load_recipe(stored, ["checkpoint.mirror=null", *overrides])
 
 

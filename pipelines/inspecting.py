@@ -32,14 +32,17 @@ def status(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
         "error": notes.get("error"),
         "metrics": lines[-1] if lines else {},
         "validation": [
-            {"step": line["step"], "accuracy": line["validation/accuracy"]}
+            {"step": line["step"], **{name: line.get(f"validation/{name}") for name in ("accuracy", "loss")}}
             for line in lines
-            if "validation/accuracy" in line
+            if "validation/samples" in line
         ],
         "checkpoints": directory.checkpoints.complete(),
         "fork_steps": steps_within_reach(directory),
         "parent": directory.lineage().get("parent"),
         "model": str(directory.model_folder) if directory.is_finished() and directory.model_folder.is_dir() else None,
+        "adapter": str(directory.adapter_folder)
+        if directory.is_finished() and directory.adapter_folder.is_dir()
+        else None,
     }
 
 

@@ -30,6 +30,10 @@ class Comparison:
 
 
 def require_promotable(recipe: Recipe) -> None:
+    if not recipe.on_policy:
+        raise InputError(
+            f"Retraining compares models by their reward, and algorithm.type {recipe.algorithm.type} has none."
+        )
     if recipe.data.validation is None or recipe.mode != "train" or not recipe.logging.register:
         raise InputError(
             "Retraining compares and registers models: it needs data.validation, and mode and "

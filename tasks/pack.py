@@ -1,6 +1,6 @@
 """Split a batch into updates, and each update into microbatches for each rank."""
 
-from pawl.components.handles import Batch, PackedBatch, RunHandle
+from pawl.components.handles import Batch, PackedBatch, Progress, RunHandle
 from pawl.infra.session import Session
 from pawl.infra.workers.trainer import TrainerWorker
 from pawl.tasks.stage import stage
@@ -9,12 +9,16 @@ from pawl.tasks.stage import stage
 @stage
 def pack(run: RunHandle, batch: Batch) -> PackedBatch:
     session = Session.of(run)
-    journal, trainers, recipe = session.journal, session.pools.trainer_pool, session.recipe_at(batch.step)
-    layout = session.recipe.train.microbatch_tokens, len(trainers)
-    entry = journal.entry(batch.step, "pack", batch.entries, recipe.mode, recipe.train, layout)
-    with session.meter.stage("pack", trainers):
-        if journal.result(entry) is None:
+    journal, learners, recipe = session.journal, session.pools.learners, session.recipe_at(batch.step)
+    layout = session.recipe.train.microbatch_tokens, session.recipe.train.packing, [len(pool) for pool in learners]
+    maths = recipe.mode, recipe.train, recipe.algorithm
+    packed = PackedBatch(batch, journal.entry(batch.step, "pack", batch.entries, maths, layout))
+    with session.meter.stage("pack", session.pools.trainer_pool):
+        if journal.result(packed.entry) is None:
+            total_steps = session.inputs.total_steps(Progress(batch.step - 1, min(batch.group_ids)))
             replayed = journal.trained(batch.step)
-            plan = trainers.call_first(TrainerWorker.pack, batch, recipe, replayed.updates if replayed else None)
-            journal.finish(entry, batch, {"plan": plan})
-    return PackedBatch(batch, entry)
+            arguments = batch, recipe, total_steps, replayed.updates if replayed else None
+            journal.write_plan(
+                packed, [x for pool in learners for x in pool.call_first(TrainerWorker.pack, *arguments)]
+            )
+    return packed

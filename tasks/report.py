@@ -15,8 +15,9 @@ def report(run: RunHandle, progress: Progress, trained: TrainedStep | None, vali
     session, step = Session.of(run), progress.step
     summary, metrics = Summary({}), dict(validation)
     if trained is not None:
-        summary = session.pools.graders.call_first(GraderWorker.summarise, trained.batch, held_out=False)
-        metrics |= trained.metrics | summary.metrics
+        if session.recipe.on_policy:
+            summary = session.pools.graders.call_first(GraderWorker.summarise, trained.batch, held_out=False)
+        metrics |= summary.metrics | trained.metrics  # Dynamic sampling saw more than the batch holds.
     timings, peaks = session.meter.take()
     metrics |= timings
     session.directory.metrics.append(step, metrics)

@@ -1,11 +1,17 @@
-"""Sample and grade every held-out row once."""
+"""Score every held-out row once: by sampling and grading, or by the loss itself."""
 
 from pawl.components.handles import Metrics, Progress, RunHandle
+from pawl.components.losses.tally import Tally
+from pawl.components.summary import prefixed
 from pawl.infra.session import Session
 from pawl.infra.workers.grader import GraderWorker
+from pawl.infra.workers.trainer import TrainerWorker
 from pawl.tasks.generate import sample_prompts
+from pawl.tasks.load import prepared
 from pawl.tasks.score import grade_batch
 from pawl.tasks.stage import stage
+
+_ROWS_AT_ONCE = 256
 
 
 @stage
@@ -18,3 +24,18 @@ def validate(run: RunHandle, progress: Progress) -> Metrics:
         batch = sample_prompts(session, progress.step, "validate-generate", progress.step, prompts, spec)
         batch = grade_batch(session, "validate-score", batch)
         return session.pools.graders.call_first(GraderWorker.summarise, batch, held_out=True).metrics
+
+
+@stage
+def validate_loss(run: RunHandle, progress: Progress) -> Metrics:
+    session = Session.of(run)
+    rows, total, divisor = session.inputs.validation, Tally(), 0.0
+    assert rows is not None
+    with session.meter.stage("validate", session.pools.trainer_pool):
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            session.stop.check()
+            groups = prepared(session, rows.examples(range(start, min(start + _ROWS_AT_ONCE, len(rows)))))
+            for tally, count in session.pools.trainers().call(TrainerWorker.evaluate, groups):
+                total.add(tally)
+                divisor += count
+    return prefixed("validation", total.metrics() | {"loss": total.loss / divisor, "samples": len(rows)})

@@ -10,23 +10,52 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from pawl.components.advantages import grpo_advantages
+from pawl.components.advantages.estimate import estimate
+from pawl.components.advantages.groups import gdpo_advantages, grpo_advantages
+from pawl.components.advantages.shaping import prob_errors, shape_rewards
 from pawl.components.losses.base import LossBatch, sum_counts
 from pawl.components.losses.clipped import ClippedLoss
 from pawl.components.losses.kl import kl_estimate
+from pawl.components.losses.likelihood import LikelihoodLoss
+from pawl.components.losses.preference import DpoLoss, RewardModelLoss
+from pawl.components.losses.tally import Tally
+from pawl.components.losses.value import ValueLoss, with_explained_variance
 from pawl.components.models.distribution import log_distribution
-from pawl.components.packing.bins import first_fit_decreasing
-from pawl.components.recipe.algorithms import AdvantageSettings, CorrectionSettings, KlSettings, LossSettings
+from pawl.components.packing.bins import pack_bins, raise_to_multiple
+from pawl.components.packing.buckets import length_buckets, padded_width
+from pawl.components.recipe.algorithms import (
+    AdvantageSettings,
+    CorrectionSettings,
+    DpoSettings,
+    GaeSettings,
+    GrpoSettings,
+    KlSettings,
+    LossSettings,
+    PpoSettings,
+    ShapingSettings,
+)
 from pawl.components.records import (
     ADVANTAGES,
     OLD_LOGPROBS,
     REFERENCE_LOGPROBS,
+    RETURNS,
     SAMPLER_LOGPROBS,
+    VALUES,
     Grade,
     Sample,
     Sampling,
 )
 
+CPU = torch.device("cpu")
+COLUMNS = {
+    "generation_logprobs": SAMPLER_LOGPROBS,
+    "reference_logprobs": REFERENCE_LOGPROBS,
+    "prev_logprobs": OLD_LOGPROBS,
+    "advantages": ADVANTAGES,
+    "returns": RETURNS,
+    "values": VALUES,
+    "old_values": VALUES,
+}
 OWN_FILE = Path(__file__).with_name("golden.json")
 
 
@@ -34,11 +63,144 @@ class NotBuiltError(Exception):
     pass
 
 
-def grpo_advantage(settings, inputs):
+def _samples(inputs):
+    mask = np.array(inputs.get("token_mask") or inputs["mask"], dtype=bool)
+    rows = range(len(mask))
+    groups, rewards = inputs.get("group_ids", rows), inputs.get("rewards", [0] * len(mask))
+    return [
+        Sample(
+            str(row),
+            groups[row],
+            np.zeros(mask.shape[1], dtype=int),
+            mask[row],
+            {column: np.float32(inputs[name][row]) for name, column in COLUMNS.items() if name in inputs},
+            grade=Grade(rewards[row]),
+            weight=inputs["sample_mask"][row] if "sample_mask" in inputs else 1,
+        )
+        for row in rows
+    ]
+
+
+def _run_loss(loss, inputs, variable):
+    """The output and totals, and the results that every loss has."""
+    samples = _samples(inputs)
+    given = {"tokens": inputs.get("global_valid_toks"), "samples": inputs.get("global_valid_seqs")}
+    totals = sum_counts(loss, samples) | {name: value for name, value in given.items() if value is not None}
+    values = torch.tensor(inputs[variable], dtype=torch.float32, requires_grad=True)
+    trained = values.view(len(samples), -1)[torch.from_numpy(np.array([sample.loss_mask for sample in samples]))]
+    output = loss(dict.fromkeys(loss.outputs, trained), LossBatch.of(samples, CPU), totals)
+    output.loss.backward()
+    metrics = with_explained_variance(Tally.of(output).metrics())
+    metrics = {name.removeprefix("critic/"): value for name, value in metrics.items()}
+    return output, totals, {"loss": output.loss.item(), f"grad_{variable}": values.grad, "metrics": metrics}
+
+
+def _estimate(algorithm, inputs):
+    samples = _samples(inputs)
+    notes = estimate(algorithm, 1, samples, CPU).notes
+    return {name: np.array([notes[sample.id].columns[name] for sample in samples]) for name in notes["0"].columns}
+
+
+def _group_settings(settings, **others):
     baseline = "leave_one_out" if settings["use_leave_one_out_baseline"] else "mean"
-    options = AdvantageSettings(baseline=baseline, scale="peer_std" if settings["normalize_rewards"] else "none")
+    return AdvantageSettings(baseline=baseline, scale="peer_std" if settings["normalize_rewards"] else "none", **others)
+
+
+def _kl_in(place, settings):
+    kl = KlSettings(estimator=settings["reference_policy_kl_type"], applied_to=place)
+    return {"kl_coef": settings["reference_policy_kl_penalty"] * settings["use_kl_in_reward"], "kl": kl}
+
+
+def grpo_advantage(settings, inputs):
     rewards = torch.tensor(inputs["rewards"], dtype=torch.float64)
-    return grpo_advantages(rewards, torch.tensor(inputs["group_ids"]), options)._asdict()
+    return grpo_advantages(rewards, torch.tensor(inputs["group_ids"]), _group_settings(settings))._asdict()
+
+
+def gdpo_advantage(settings, inputs):
+    components = {name: torch.tensor(rewards) for name, rewards in inputs["reward_components"].items()}
+    weights = dict(zip(sorted(components), settings["reward_weights"] or (), strict=False))
+    options = _group_settings(settings, weights=weights)
+    return {"advantages": gdpo_advantages(components, torch.tensor(inputs["group_ids"]), options)}
+
+
+def reinforce_plus_plus_advantage(settings, inputs):
+    options = AdvantageSettings(baseline="mean" if settings["minus_baseline"] else "none", scale="none", whiten=True)
+    return _estimate(GrpoSettings(advantage=options, **_kl_in("advantage", settings)), inputs)
+
+
+def raw_reward_advantage(settings, inputs):
+    options = AdvantageSettings(baseline="none", scale="none", whiten=settings["normalize_advantages"])
+    return _estimate(GrpoSettings(advantage=options), inputs)
+
+
+def gae(settings, inputs):
+    lam, value_lam = (settings[f"gae_lambda_{part}"] or settings["gae_lambda"] for part in ("policy", "value"))
+    options = GaeSettings(
+        gamma=settings["gae_gamma"],
+        lam=lam,
+        value_lam=value_lam,
+        length_alpha=settings["length_adaptive_alpha"] or None,
+        whiten=settings["normalize_advantages"],
+    )
+    return _estimate(PpoSettings(advantage=options, **_kl_in("reward", settings)), inputs)
+
+
+def seq_logprob_error_mask(settings, inputs):
+    samples = _samples(inputs)
+    shaping = ShapingSettings(max_prob_error=settings["seq_logprob_error_threshold"])
+    result = estimate(GrpoSettings(shaping=shaping), 1, samples, CPU)
+    errors = prob_errors(LossBatch.of([sample for sample in samples if sample.weight], CPU))
+    return {
+        "sample_mask": [result.notes[sample.id].weight for sample in samples],
+        "max_seq_mult_prob_error": result.figures["max_seq_mult_prob_error"],
+        "mean_seq_mult_prob_error": errors.mean(),
+        "min_seq_mult_prob_error": errors.min(),
+        "num_masked_seqs": result.figures["masked_samples"],
+    }
+
+
+def reward_shaping(settings, inputs):
+    options, shaping = {}, settings.get("reward_shaping", {})
+    if scaling := settings.get("reward_scaling"):
+        options["scale_from"], options["scale_to"] = (
+            (scaling[f"{side}_min"], scaling[f"{side}_max"]) for side in ("source", "target")
+        )
+    if shaping.get("stop_properly_penalty_coef") is not None:  # In NeMo RL it switches the length penalty off.
+        options |= {"truncated_factor": shaping["stop_properly_penalty_coef"], "truncated_negative": "scale"}
+    elif shaping:
+        options["overlong_buffer"] = shaping["overlong_buffer_length"]
+        options["overlong_penalty"] = shaping["overlong_buffer_penalty"]
+    rewards, lengths = torch.tensor(inputs["rewards"], dtype=torch.float64), torch.tensor(inputs["response_lengths"])
+    truncated, limit = torch.tensor(inputs["truncated"], dtype=torch.bool), shaping.get("max_response_length", 1)
+    return {"rewards": shape_rewards(rewards, lengths, truncated, ShapingSettings(**options), limit)}
+
+
+def value_loss(settings, inputs):
+    return _run_loss(ValueLoss(settings["scale"], settings["cliprange"]), inputs, "values")[2]
+
+
+def sft_loss(settings, inputs):
+    return _run_loss(LikelihoodLoss(), inputs, "logprobs")[2]
+
+
+def _as_pairs(inputs):
+    rows = range(len(inputs["sample_mask"]))
+    return inputs | {"group_ids": [row // 2 for row in rows], "rewards": [1 - row % 2 for row in rows]}
+
+
+def dpo_loss(settings, inputs):
+    options = DpoSettings(
+        beta=settings["reference_policy_kl_penalty"],
+        length_normalised=settings["preference_average_log_probs"],
+        preference_coef=settings["preference_loss_weight"],
+        sft_coef=settings["sft_loss_weight"],
+        sft_length_normalised=settings["sft_average_log_probs"],
+    )
+    return _run_loss(DpoLoss(options), _as_pairs(inputs), "logprobs")[2]
+
+
+def reward_model_loss(settings, inputs):
+    return _run_loss(RewardModelLoss(), _as_pairs(inputs) | {"mask": [[1]] * len(inputs["scores"])}, "scores")[2]
 
 
 def kl_estimator(settings, inputs):
@@ -52,30 +214,9 @@ def kl_estimator(settings, inputs):
 
 def clipped_pg_loss(settings, inputs):
     loss = _clipped_loss(settings)
-    columns = {SAMPLER_LOGPROBS: "generation_logprobs", REFERENCE_LOGPROBS: "reference_logprobs"}
-    columns |= {ADVANTAGES: "advantages"} | (
-        {} if settings["force_on_policy_ratio"] else {OLD_LOGPROBS: "prev_logprobs"}
-    )
-    mask = np.array(inputs["token_mask"], dtype=bool)
-    samples = [
-        Sample(
-            str(row),
-            row,
-            np.zeros(mask.shape[1], dtype=int),
-            mask[row],
-            {column: np.array(inputs[name][row]) for column, name in columns.items() if name in inputs},
-            grade=Grade(inputs["rewards"][row] if "rewards" in inputs else 0),
-            weight=inputs["sample_mask"][row],
-        )
-        for row in range(len(mask))
-    ]
-    own = sum_counts(loss, samples)
-    given = {"tokens": inputs.get("global_valid_toks"), "samples": inputs.get("global_valid_seqs")}
-    totals = own | {name: value for name, value in given.items() if value is not None}
-    logprobs = torch.tensor(inputs["logprobs"], dtype=torch.float32, requires_grad=True)
-    trained = logprobs[torch.from_numpy(mask)]
-    output = loss(dict.fromkeys(loss.outputs, trained), LossBatch.of(samples, torch.device("cpu")), totals)
-    output.loss.backward()
+    if settings["force_on_policy_ratio"]:
+        inputs = {name: values for name, values in inputs.items() if name != "prev_logprobs"}
+    output, totals, results = _run_loss(loss, inputs, "logprobs")
 
     # A case reports its share of the whole batch's mean.
     divisors = {"positive_nll_loss": "positive_tokens"}
@@ -84,11 +225,7 @@ def clipped_pg_loss(settings, inputs):
     if loss.settings.correction.type == "seq-mask-tis":
         divisors["is_oob_ratio"] = "samples"
     metrics = {name: x.total.item() / (totals[divisors.get(name, "tokens")] or 1) for name, x in output.means.items()}
-    return {
-        "loss": output.loss.item(),
-        "grad_logprobs": logprobs.grad,
-        "metrics": metrics | output.minima | output.maxima,
-    }
+    return results | {"metrics": metrics | output.minima | output.maxima}
 
 
 def _clipped_loss(settings):
@@ -127,16 +264,28 @@ def sampling_logprobs(settings, inputs):
 
 
 def packing(settings, inputs):
-    if settings["algorithm"] != "first_fit_decreasing" or settings["min_bin_count"] or settings["bin_count_multiple"]:
-        raise NotBuiltError
     try:
-        bins = first_fit_decreasing(inputs["lengths"], settings["bin_capacity"])
+        bins = pack_bins(inputs["lengths"], settings["bin_capacity"], settings["algorithm"])
     except ValueError:
         return {"error": True}
-    return {"num_bins": len(bins)}
+    return {"num_bins": len(raise_to_multiple(bins, settings["bin_count_multiple"] or 1))}
 
 
-KINDS = {run.__name__: run for run in (grpo_advantage, kl_estimator, clipped_pg_loss, sampling_logprobs, packing)}
+def dynamic_batching(settings, inputs):
+    lengths, multiple = inputs["lengths"], settings["sequence_length_round"]
+    ranks = length_buckets(lengths, settings["max_tokens_per_microbatch"], settings["dp_size"], multiple)
+    longest = [max(lengths[row] for rows in turn for row in rows) for turn in zip(*ranks, strict=True)]
+    return {"microbatches": ranks, "padded_lengths": [padded_width(length, multiple) for length in longest]}
+
+
+KINDS = {
+    run.__name__: run
+    for run in (
+        *(grpo_advantage, gdpo_advantage, reinforce_plus_plus_advantage, raw_reward_advantage, gae, reward_shaping),
+        *(kl_estimator, clipped_pg_loss, seq_logprob_error_mask, value_loss, sft_loss, dpo_loss, reward_model_loss),
+        *(sampling_logprobs, packing, dynamic_batching),
+    )
+}
 
 
 def mismatches(case, conventions):
@@ -153,6 +302,9 @@ def _compare(results, expected, tolerance):
             yield f"{name} is missing"
         elif isinstance(wanted, dict):
             yield from _compare(results[name], wanted, tolerance)
+        elif name == "microbatches":  # Ragged.
+            if results[name] != wanted:
+                yield f"{name} is {results[name]}, not {wanted}"
         else:
             got = torch.as_tensor(results[name], dtype=torch.float64).numpy()
             wanted = np.nan_to_num(np.array(wanted, dtype=float), nan=-np.inf)  # null means minus infinity.

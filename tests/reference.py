@@ -1,9 +1,11 @@
 """Independent references: plain transformers, one sequence at a time, with the maths written out in float64."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
-from pawl.components.records import Sample
+from pawl.components.records import OLD_LOGPROBS, REFERENCE_LOGPROBS, SAMPLER_LOGPROBS, VALUES, Grade, Sample
 from tests.tiny import VOCAB_SIZE
 
 
@@ -43,4 +45,17 @@ def uneven_samples(seed=0, groups=3, size=4):
             if len(completion) > 8:
                 mask[-6:-3] = False
             samples.append(Sample(f"{group}-{index}", group, np.concatenate([prompt, completion]), mask))
+    return samples
+
+
+def graded_samples(seed=0, groups=3, size=4):
+    """With all that the stages before `advantage` add. The column `now` stands for the model's output."""
+    random, samples = np.random.default_rng(seed), []
+    for index, sample in enumerate(uneven_samples(seed, groups, size)):
+        names = ("now", OLD_LOGPROBS, SAMPLER_LOGPROBS, REFERENCE_LOGPROBS)
+        columns = {name: random.normal(-2, 0.3, len(sample.token_ids)) for name in names}
+        columns[VALUES] = random.normal(0, 0.3, len(sample.token_ids))
+        parts = {"a": random.random(), "b": random.normal()}
+        ending = "length" if index % 3 == 2 else "stop"
+        samples.append(replace(sample, columns=columns, grade=Grade(sum(parts.values()), parts), finish_reason=ending))
     return samples

@@ -50,7 +50,7 @@ def eventually(condition, seconds=120):
 def assert_same_run(run_dir, expected):
     torch.testing.assert_close(final_weights(run_dir), final_weights(expected), atol=0, rtol=0)
     assert untimed_metrics(run_dir) == untimed_metrics(expected)
-    for file in (expected / "rollouts").iterdir():
+    for file in expected.glob("rollouts/*"):
         assert (run_dir / "rollouts" / file.name).read_text() == file.read_text()
 
 

@@ -13,7 +13,7 @@ from pawl.components.engines.kv_cache import CacheShape, DecodeAttention, LayerC
 from pawl.components.models.attention import LayerRule
 from pawl.components.models.language_model import LanguageModel
 from pawl.components.models.tree_attention import TreeAttention
-from pawl.components.packing.microbatches import pack_sequences
+from pawl.components.packing.microbatches import Packing, pack_sequences
 from pawl.components.packing.tree import build_tree
 
 _PREFILL_TOKENS = 2048
@@ -44,7 +44,7 @@ class SharedDecoder:
         in_use, wanted = set(self._row_prompts), dict.fromkeys(prompts)
         self._cached = {ids: cached for ids, cached in self._cached.items() if cached in in_use or ids in wanted}
         new = [np.array(ids) for ids in wanted if ids not in self._cached]
-        for chosen in pack_sequences(new, range(len(new)), _PREFILL_TOKENS):
+        for chosen in pack_sequences(new, range(len(new)), Packing(_PREFILL_TOKENS)):
             self._prefill([new[index] for index in chosen])
         joined = [self._cached[ids] for ids in prompts]
         self._row_prompts += joined

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pawl.components.records import Sample
 
-ModelOutput = Literal["logprobs", "unfiltered_logprobs", "entropy"]
+ModelOutput = Literal["logprobs", "unfiltered_logprobs", "entropy", "values"]
 Totals = Mapping[str, float]
 
 
@@ -22,6 +22,8 @@ class LossBatch:
     sample_index: Tensor  # [tokens]
     weights: Tensor  # [samples]
     rewards: Tensor  # [samples]
+    group_ids: Tensor  # [samples]
+    components: Mapping[str, Tensor]  # [samples] each: the named rewards, with 0 where a sample lacks one.
 
     @classmethod
     def of(cls, samples: Sequence[Sample], device: torch.device) -> "LossBatch":
@@ -34,7 +36,23 @@ class LossBatch:
         }
         index = np.repeat(np.arange(len(samples)), [sample.num_trained for sample in samples])
         weights, rewards = [sample.weight for sample in samples], [sample.grade.reward for sample in samples]
-        return cls(columns, torch.as_tensor(index, device=device), tensor(weights), tensor(rewards))
+        group_ids = torch.tensor([sample.group_id for sample in samples], device=device)
+        components = {
+            name: tensor([sample.grade.components.get(name, 0.0) for sample in samples])
+            for name in sorted({name for sample in samples for name in sample.grade.components})
+        }
+        return cls(
+            columns, torch.as_tensor(index, device=device), tensor(weights), tensor(rewards), group_ids, components
+        )
+
+    @property
+    def lengths(self) -> Tensor:
+        """Each sample's trained tokens."""
+        return self.sample_index.bincount(minlength=len(self.weights))
+
+    def token_mean(self, values: Tensor) -> "Mean":
+        weights = self.weights[self.sample_index]
+        return Mean((values * weights).sum(), weights.sum())
 
     def sample_sum(self, values: Tensor) -> Tensor:
         return values.new_zeros(len(self.weights)).index_add(0, self.sample_index, values)
@@ -64,6 +82,10 @@ class Loss(Protocol):
     @property
     def outputs(self) -> frozenset[ModelOutput]:
         """What the trainer must compute at each trained token."""
+
+    @property
+    def needs_whole_groups(self) -> bool:
+        """Whether it compares a group's samples, which must then be in one microbatch."""
 
     def counts(self, sample: Sample) -> Totals:
         """The sample's share of each divisor."""

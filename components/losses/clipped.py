@@ -10,6 +10,7 @@ from torch import Tensor
 from pawl.components.losses.base import LossBatch, LossOutput, Mean, ModelOutput, Totals
 from pawl.components.losses.correction import sampler_weights
 from pawl.components.losses.kl import kl_estimate, raw_estimate
+from pawl.components.own_maths import call_own
 from pawl.components.recipe.algorithms import KlSettings, LossSettings
 from pawl.components.records import ADVANTAGES, OLD_LOGPROBS, REFERENCE_LOGPROBS, SAMPLER_LOGPROBS, Sample
 
@@ -21,6 +22,8 @@ class ClippedLoss:
     settings: LossSettings
     kl_coef: float
     kl: KlSettings
+    max_new_tokens: int = 1
+    needs_whole_groups = False
 
     @property
     def outputs(self) -> frozenset[ModelOutput]:
@@ -37,7 +40,7 @@ class ClippedLoss:
 
     def contributes(self, sample: Sample) -> bool:
         imitated = self.settings.positive_nll_coef and sample.grade.reward > 0
-        regularised = self.kl_coef or self.settings.entropy_coef
+        regularised = self.kl_coef or self.settings.entropy_coef or self.settings.function
         has_advantage = sample.columns[ADVANTAGES][sample.loss_mask].any()
         return bool(sample.weight and sample.num_trained and (has_advantage or regularised or imitated))
 
@@ -56,11 +59,18 @@ class ClippedLoss:
 
         def average(values: Tensor) -> Mean:
             if settings.average == "token":
-                return token_mean(values, everywhere)
+                return batch.token_mean(values)
+            if settings.average == "fixed":
+                return Mean(batch.token_mean(values).total, batch.weights.sum() * self.max_new_tokens)
             return Mean((batch.sample_mean(values, everywhere) * batch.weights).sum(), batch.weights.sum())
 
-        divisor = totals["tokens" if settings.average == "token" else "samples"] or 1.0
+        samples = totals["samples"]
+        divisors = {"token": totals["tokens"], "sequence": samples, "fixed": samples * self.max_new_tokens}
+        divisor = divisors[settings.average] or 1.0
         surrogate, ratio, clamped = _surrogate(logprobs, old, live, batch, settings)
+        if settings.function:
+            sizes = {"token": len(index)}
+            surrogate = call_own("algorithm.loss.function", settings.function, sizes, logprobs, old, batch)
         correction, outside = sampler_weights(old - sampled, live, batch, settings)
         if settings.correction.type != "none":
             surrogate = surrogate * correction
@@ -81,7 +91,8 @@ class ClippedLoss:
         elif settings.correction.high is not None:
             means["is_oob_ratio"] = token_mean(outside)
 
-        means["kl_penalty"] = average(torch.zeros_like(logprobs))
+        if self.kl.applied_to == "loss":  # Otherwise the advantage stage reports it.
+            means["kl_penalty"] = average(torch.zeros_like(logprobs))
         if self.kl_coef:
             # The reference is a whole distribution, so the policy is compared with it before top-k and top-p.
             unfiltered = outputs["unfiltered_logprobs"].double()

@@ -43,6 +43,7 @@ class ModelInfo:
     vocab_size: int
     stop_token_ids: tuple[int, ...]
     tokenizer_digest: str  # Of the vocabulary and the chat template.
+    pad_token_id: int | None
 
 
 def find_files(name: str, revision: str | None, key: str, with_weights: bool) -> ModelFiles:
@@ -130,8 +131,10 @@ def inspect_model(settings: ModelSettings) -> tuple[ModelInfo, Any]:
         stops.update([ids] if isinstance(ids, int) else ids or ())
     max_length = settings.max_length or context or _UNSTATED_CONTEXT
     tokenizer_digest = digest_of(tokenizer.get_vocab(), tokenizer.chat_template)
-    info = ModelInfo(files, tokenizer_files, max_length, config.vocab_size, tuple(sorted(stops)), tokenizer_digest)
-    return info, tokenizer
+    pads = getattr(config, "pad_token_id", None), tokenizer.pad_token_id, tokenizer.eos_token_id
+    pad = next((id for id in pads if id is not None), None)
+    sizes = max_length, config.vocab_size
+    return ModelInfo(files, tokenizer_files, *sizes, tuple(sorted(stops)), tokenizer_digest, pad), tokenizer
 
 
 def write_stop_tokens(folder: Path, token_ids: Iterable[int]) -> None:
@@ -139,6 +142,12 @@ def write_stop_tokens(folder: Path, token_ids: Iterable[int]) -> None:
     generation = _read_mapping(folder / _GENERATION_FILE) | {"eos_token_id": sorted(set(token_ids)) or None}
     generation.pop("_from_model_config", None)
     (folder / _GENERATION_FILE).write_text(json.dumps(generation, indent=2))
+
+
+def write_pad_token(folder: Path, token_id: int | None) -> None:
+    """A saved classifier finds the end of each padded row by it."""
+    path = folder / "config.json"
+    path.write_text(json.dumps(_read_mapping(path) | {"pad_token_id": token_id}, indent=2))
 
 
 def _read_mapping(path: Path) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,41 +13,51 @@ from pawl.components.errors import InputError, brief
 from pawl.components.models.attention import IMPLEMENTATION, Attention
 from pawl.components.models.hardware import return_freed_memory
 from pawl.components.models.tree_attention import KeysAndValues, TreeAttention
+from pawl.components.packing.buckets import padded_width
 from pawl.components.packing.tree import build_tree
 
 
 class LanguageModel:
     """`slow_reason` says why prefixes cannot be shared, or is None if they can.
 
-    On the slow path each sequence goes through the model's own forward pass. Its features are then its logits
-    already, so nothing is assumed about the architecture.
+    On the slow path padded sequences go through the model's own forward pass. Its features are then its logits
+    already, followed by the value if it has a head, so nothing is assumed about the architecture.
     """
 
     def __init__(self, module: Any) -> None:
         self.module = module.eval()  # Dropout would make trainer and sampler describe different distributions.
         self._config = module.config.get_text_config()
+        self.value_head: torch.nn.Linear | None = None
         self.slow_reason = _known_obstacle(module, self._config)
         if self.slow_reason is None:
             self.slow_reason = self._try_sharing()
 
     @classmethod
-    def load(
-        cls, folder: Path, dtype: torch.dtype, device: torch.device, trust_remote_code: bool = False
-    ) -> "LanguageModel":
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
-        )
-        module, report = loaded
-        if missing := report["missing_keys"]:  # Each worker would fill them with random numbers of its own.
-            raise InputError(
-                f"model.name: {folder} lacks {len(missing)} of the model's weights, such as {min(missing)}"
-            )
+    def load(cls, folder: Path, dtype: torch.dtype, device: torch.device, trust_remote_code: bool = False) -> Self:
+        module, missing = cls._read(folder, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True)
+        if missing:  # Each worker would fill them with random numbers of its own.
+            raise InputError(f"{folder} lacks {len(missing)} of the model's weights, such as {min(missing)}")
         for parameter in module.parameters():
             # A copy, since weights mapped from a file are unaligned and matrix kernels round by alignment.
             parameter.data = parameter.data.to(device, copy=True)
         model = cls(module.to(device))
         return_freed_memory()
         return model
+
+    @staticmethod
+    def _read(folder: Path, **options: Any) -> tuple[Any, set[str]]:
+        """The module, and the names of the weights that the folder lacks."""
+        loaded: Any = AutoModelForCausalLM.from_pretrained(folder, **options)
+        return loaded[0], set(loaded[1]["missing_keys"])
+
+    def add_value_head(self) -> None:
+        width = self.module.get_output_embeddings().weight.shape[1]
+        self.value_head = torch.nn.Linear(width, 1, bias=False, device=self.device)
+        torch.nn.init.zeros_(self.value_head.weight)
+
+    def to(self, device: torch.device) -> None:
+        for part in filter(None, (self.module, self.value_head)):
+            part.to(device)
 
     @property
     def device(self) -> torch.device:
@@ -84,11 +94,11 @@ class LanguageModel:
             token_ids, positions = (self.indices(x[attention.start :]) for x in (tree.token_ids, tree.positions))
             return self.forward_row(token_ids, positions, attention), [path - attention.start for path in tree.paths]
         ends = np.cumsum([len(sequence) for sequence in sequences])
-        return self._plain_logits(sequences), np.split(np.arange(ends[-1]), ends[:-1])
+        return self._plain_features(sequences), np.split(np.arange(ends[-1]), ends[:-1])
 
     def logits(self, features: Tensor) -> Tensor:
         if self.slow_reason is not None:
-            return features.float()
+            return (features if self.value_head is None else features[:, :-1]).float()
         logits = self.module.get_output_embeddings()(features).float()
         scale = (getattr(self._config, "logit_scale", None) or 1) / (getattr(self._config, "logits_scaling", None) or 1)
         if scale != 1:
@@ -96,8 +106,31 @@ class LanguageModel:
         cap = getattr(self._config, "final_logit_softcapping", None)
         return torch.tanh(logits / cap) * cap if cap else logits
 
-    def _plain_logits(self, sequences: Sequence[np.ndarray]) -> Tensor:
-        return torch.cat([self.module(input_ids=self.indices(x)[None], use_cache=False).logits[0] for x in sequences])
+    def values(self, features: Tensor) -> Tensor:
+        assert self.value_head is not None
+        return features[:, -1] if self.slow_reason else in_float32(self.value_head, features)[:, 0]
+
+    def _own_forward(self, token_ids: Tensor) -> Tensor:
+        """The slow path's features for [rows, width] ids."""
+        if self.value_head is None:
+            return self.module(input_ids=token_ids, use_cache=False).logits
+        output = self.module(input_ids=token_ids, use_cache=False, output_hidden_states=True)
+        return torch.cat([output.logits.float(), in_float32(self.value_head, output.hidden_states[-1])], -1)
+
+    def _as_own_forward(self, features: Tensor) -> Tensor:
+        """What `_own_forward` would give, from the fast path's features."""
+        return self.logits(features)
+
+    def _plain_features(self, sequences: Sequence[np.ndarray]) -> Tensor:
+        """Padding comes after a sequence, where a causal model does not look, so there is no mask."""
+        if _follows_longest_row(self._config):
+            return torch.cat([self._own_forward(self.indices(sequence)[None])[0] for sequence in sequences])
+        lengths = np.array([len(sequence) for sequence in sequences])
+        width = min(padded_width(lengths.max()), getattr(self._config, "max_position_embeddings", None) or np.inf)
+        is_real = np.arange(max(width, lengths.max())) < lengths[:, None]
+        padded = np.zeros(is_real.shape, dtype=np.int64)
+        padded[is_real] = np.concatenate(sequences)
+        return self._own_forward(self.indices(padded)).flatten(0, 1)[self.indices(np.flatnonzero(is_real))]
 
     @torch.no_grad()
     def _try_sharing(self) -> str | None:
@@ -106,11 +139,11 @@ class LanguageModel:
         sequences = [np.array(branch) % self.vocab_size for branch in branches]
         original = self.module.config._attn_implementation
         self.module.set_attn_implementation("eager")
-        expected = self._plain_logits(sequences).float()
+        expected = self._plain_features(sequences).float()
         try:
             self.module.set_attn_implementation(IMPLEMENTATION)
             features, paths = self.features(sequences)
-            error = (self.logits(features)[np.concatenate(paths)] - expected).norm() / expected.norm()
+            error = (self._as_own_forward(features)[np.concatenate(paths)] - expected).norm() / expected.norm()
             if error < (1e-4 if self.module.dtype == torch.float32 else 0.1):
                 return None
             reason = "its logits change when sequences share a row"
@@ -122,6 +155,16 @@ class LanguageModel:
         return reason
 
 
+def in_float32(head: torch.nn.Module, features: Tensor) -> Tensor:
+    """Values are subtracted from each other, which bfloat16's three digits do not survive."""
+    with torch.autocast(features.device.type, enabled=False):
+        return head(features.float())
+
+
+def _follows_longest_row(config: Any) -> bool:
+    return (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope"
+
+
 def _known_obstacle(module: Any, config: Any) -> str | None:
     """Includes what a short probe would miss, because it only shows on long sequences."""
     other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
@@ -131,6 +174,6 @@ def _known_obstacle(module: Any, config: Any) -> str | None:
         return "it has recurrent layers"
     if not module.is_backend_compatible():
         return "its attention cannot be replaced"
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+    if _follows_longest_row(config):
         return "its position encoding depends on the longest sequence in the row"
     return None

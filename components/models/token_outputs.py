@@ -31,6 +31,11 @@ def token_outputs(
     predictors = np.concatenate(
         [path[np.flatnonzero(sample.loss_mask) - 1] for path, sample in zip(paths, samples, strict=True)]
     )
+    outputs: dict[ModelOutput, Tensor] = {}
+    if "values" in wanted:
+        outputs["values"] = model.values(features.index_select(0, model.indices(predictors)))
+        if not (wanted := [name for name in wanted if name != "values"]):
+            return outputs
     targets = np.concatenate([sample.token_ids[sample.loss_mask] for sample in samples])
     # Where samples branch, one row of logits serves several targets.
     nodes, rows = np.unique(predictors, return_inverse=True)
@@ -47,7 +52,7 @@ def token_outputs(
         parts.append(checkpoint(_read, *arguments, use_reentrant=False) if recompute else _read(*arguments))
         order.append(served)
     restore = model.indices(np.argsort(np.concatenate(order)))
-    return {name: torch.cat([part[name] for part in parts]).index_select(0, restore) for name in wanted}
+    return outputs | {name: torch.cat([part[name] for part in parts]).index_select(0, restore) for name in wanted}
 
 
 def _read(

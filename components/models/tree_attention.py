@@ -33,13 +33,15 @@ class TreeAttention:
     def __init__(self, tree: TokenTree, opening: Sequence[KeysAndValues] = ()) -> None:
         """`opening` has each layer's keys and values for the tree's first `start` nodes, which the row leaves out."""
         self.start = opening[0][0].shape[1] if opening else 0
-        self._opening = iter(opening)
+        self.calls = 0
+        self._opening = opening
         self._tree = tree
         self._blocks: dict[int | None, _Blocks] = {}  # By window. Layers share them.
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
         if self.start:
-            key, value = (torch.cat(pair, 1) for pair in zip(next(self._opening), (key, value), strict=True))
+            key, value = (torch.cat(pair, 1) for pair in zip(self._opening[self.calls], (key, value), strict=True))
+        self.calls += 1
         query, key = query.to(value.dtype), key.to(value.dtype)  # Under autocast, rotary embedding gives float32.
         if rule.window not in self._blocks:
             self._blocks[rule.window] = _cut_into_blocks(self._tree, self.start, rule.window, query)

@@ -1,12 +1,31 @@
-"""Bin packing."""
+"""Bin packing. A packer returns the indices in each bin."""
 
-from collections.abc import Sequence
+import heapq
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+
+
+def pack_bins(sizes: Sequence[int], capacity: int, method: str = "first_fit_decreasing") -> list[list[int]]:
+    if any(size > capacity for size in sizes):
+        raise ValueError(f"an item of size {max(sizes)} does not fit a bin of {capacity}")
+    return _PACKERS[method](sizes, capacity)
+
+
+def concatenative(sizes: Sequence[int], capacity: int) -> list[list[int]]:
+    """In the order given, with a new bin whenever the next item does not fit."""
+    bins: list[list[int]] = []
+    room = -1
+    for item, size in enumerate(sizes):
+        if size > room:
+            bins.append([])
+            room = capacity
+        bins[-1].append(item)
+        room -= size
+    return bins
 
 
 def first_fit_decreasing(sizes: Sequence[int], capacity: int) -> list[list[int]]:
-    """The indices in each bin: largest item first, each into the first bin with room, in O(n log n)."""
-    if any(size > capacity for size in sizes):
-        raise ValueError(f"an item of size {max(sizes)} does not fit a bin of {capacity}")
+    """Largest item first, each into the first bin with room, in O(n log n)."""
     # A tournament tree over the bins: each node holds the most room that any bin below it has.
     num_leaves = 1 << max(len(sizes) - 1, 0).bit_length()
     room = [capacity] * (2 * num_leaves)
@@ -21,6 +40,52 @@ def first_fit_decreasing(sizes: Sequence[int], capacity: int) -> list[list[int]]
         room[node] -= sizes[item]
         while node := node // 2:
             room[node] = max(room[2 * node], room[2 * node + 1])
+    return bins
+
+
+def modified_first_fit_decreasing(sizes: Sequence[int], capacity: int) -> list[list[int]]:
+    """Johnson and Garey's: each item of over half a bin gets one, and is joined by a medium item or two small ones."""
+    waiting = sorted(range(len(sizes)), key=sizes.__getitem__)
+    bins = [[item] for item in reversed(waiting) if 2 * sizes[item] > capacity]
+    del waiting[len(waiting) - len(bins) :]
+
+    def first_above(size: float) -> int:
+        return bisect_right(waiting, size, key=sizes.__getitem__)
+
+    def take_largest(contents: list[int], above: float, at_most: float = capacity) -> bool:
+        place = first_above(min(at_most, capacity - sum(sizes[item] for item in contents))) - 1
+        if fits := place >= first_above(above):
+            contents.append(waiting.pop(place))
+        return fits
+
+    without_medium = [contents for contents in bins if not take_largest(contents, capacity / 3)]
+    for contents in reversed(without_medium):
+        smallest = first_above(capacity / 6)
+        pair = [sizes[item] for item in waiting[smallest : smallest + 2] if 3 * sizes[item] <= capacity]
+        if len(pair) == 2 and sizes[contents[0]] + sum(pair) <= capacity:
+            contents.append(waiting.pop(smallest))
+            take_largest(contents, capacity / 6, capacity / 3)
+    for contents in bins:
+        while take_largest(contents, -1):
+            pass
+    further: list[tuple[int, list[int]]] = []  # A heap, with the emptiest on top.
+    for item in reversed(waiting):
+        fits = further and further[0][0] + sizes[item] <= capacity
+        load, contents = heapq.heappop(further) if fits else (0, [])
+        heapq.heappush(further, (load + sizes[item], [*contents, item]))
+    return bins + [contents for _, contents in further]
+
+
+_PACKERS: dict[str, Callable[[Sequence[int], int], list[list[int]]]] = {
+    packer.__name__: packer for packer in (concatenative, first_fit_decreasing, modified_first_fit_decreasing)
+}
+
+
+def raise_to_multiple(bins: list[list[int]], multiple: int) -> list[list[int]]:
+    """So that every rank has as many, as far as there are items. Each new bin takes one from the most crowded."""
+    bins = [list(contents) for contents in bins]
+    while len(bins) % multiple and len(donor := max(bins, key=len)) > 1:
+        bins.append([donor.pop()])
     return bins
 
 

@@ -1,14 +1,23 @@
 """Splitting sequences into microbatches under a token budget, keeping those that share a prompt together."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from pawl.components.packing.bins import first_fit_decreasing
-from pawl.components.packing.tree import common_prefix, in_tree_order
+from pawl.components.packing.bins import pack_bins, raise_to_multiple
+from pawl.components.packing.tree import common_prefix, in_tree_order, tree_size
 from pawl.components.records import Sample
 
 _OPENING_SAVING = 128  # Tokens. A pass of its own costs about as much, as it visits every weight.
+
+
+@dataclass(frozen=True)
+class Packing:
+    budget: int  # Tokens in a microbatch.
+    shares_prefixes: bool = True
+    method: str = "first_fit_decreasing"
+    whole_groups: bool = False  # If so, a group over the budget goes alone and is not split.
 
 
 def model_input(sample: Sample) -> np.ndarray:
@@ -17,29 +26,30 @@ def model_input(sample: Sample) -> np.ndarray:
     return sample.token_ids[: trained[-1] if len(trained) else 0]
 
 
-def pack_sequences(sequences: Sequence[np.ndarray], group_ids: Sequence[Hashable], budget: int) -> list[list[int]]:
+def pack_sequences(
+    sequences: Sequence[np.ndarray], group_ids: Sequence[Hashable], packing: Packing, num_ranks: int = 1
+) -> list[list[int]]:
     """The indices in each microbatch. Its prefix tree fits the budget, unless it is one longer sequence alone."""
     if not sequences:
         return []
     # What all sequences begin with, such as a system prompt, takes its room once per microbatch.
     common = min((shared for _, shared in list(in_tree_order(sequences))[1:]), default=0)
-    groups: dict[Hashable, list[int]] = {}
-    for index, group_id in enumerate(group_ids):
-        groups.setdefault(group_id, []).append(index)
-    pieces = [piece for members in groups.values() for piece in _split_group(sequences, members, budget)]
+    budget, groups = packing.budget, members_by_group(group_ids)
+    if packing.whole_groups:
+        pieces = [(members, tree_size([sequences[index] for index in members])) for members in groups]
+    else:
+        pieces = [piece for members in groups for piece in _split_group(sequences, members, budget)]
     alone = [members for members, size in pieces if size > budget]
     fitting = [(members, size - common) for members, size in pieces if size <= budget]
-    bins = first_fit_decreasing([size for _, size in fitting], budget - common)
+    bins = raise_to_multiple(pack_bins([size for _, size in fitting], budget - common, packing.method), num_ranks)
     return alone + [[index for piece in chosen for index in fitting[piece][0]] for chosen in bins]
 
 
-def pack_samples(samples: Sequence[Sample], budget: int, share_prefixes: bool = True) -> list[list[Sample]]:
-    sequences = [model_input(sample) for sample in samples]
-    if share_prefixes:
-        bins = pack_sequences(sequences, [sample.group_id for sample in samples], budget)
-    else:
-        bins = first_fit_decreasing([min(len(sequence), budget) for sequence in sequences], budget)
-    return [[samples[index] for index in chosen] for chosen in bins]
+def members_by_group(group_ids: Sequence[Hashable]) -> list[list[int]]:
+    groups: dict[Hashable, list[int]] = {}
+    for index, group_id in enumerate(group_ids):
+        groups.setdefault(group_id, []).append(index)
+    return list(groups.values())
 
 
 def shared_opening(microbatches: Sequence[Sequence[Sample]]) -> np.ndarray:

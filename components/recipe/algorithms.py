@@ -84,6 +84,9 @@ class ShapingSettings(Section):
     overlong_penalty: float = key(1.0, "Its size at the limit.", gt=0)
     overlong_limit: int | None = key(None, "Unset: `rollout.max_new_tokens`.", ge=1)
     truncated_factor: float = key(1.0, "A cut-off sample loses 1 minus this of its reward's size.", ge=0, le=1)
+    truncated_negative: Literal["lower", "scale"] = key(
+        "lower", "So a negative reward falls. `scale` multiplies it as NeMo RL does, which raises it."
+    )
     truncated: Literal["train", "mask", "exclude"] = key(
         "train", "A cut-off sample is trained on, is left out of the loss, or is also left out of baselines."
     )
@@ -120,7 +123,7 @@ class GrpoSettings(OnPolicySettings):
 class CriticSettings(Section):
     kind: Literal["model", "head"] = key("model", "A model of its own in its own pool, or a value head on the policy.")
     model: str | None = key(None, "What it starts from, such as a reward model. Unset: `model.name`.", path=True)
-    workers: int | None = key(None, "Its data-parallel ranks. Unset: as many as the trainer's.", ge=1)
+    workers: int | None = key(None, "Its data-parallel ranks. Unset: as many as fit.", ge=1)
     warmup_steps: int = key(0, "Steps at the start in which only the critic trains.", ge=0)
     loss_coef: float = key(1.0, "Weight of the value loss.", gt=0)
     clip: float | None = key(0.2, "How far a value may move in one step before its gradient stops.", gt=0)

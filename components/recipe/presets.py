@@ -1,8 +1,10 @@
 """The defaults that differ by `algorithm.type`. Whatever a recipe states wins over them."""
 
+from collections.abc import Iterator
+from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
-from pawl.components.recipe.keys import flatten
+from pawl.components.recipe.schema import Recipe
 
 _BY_LOSS = {"checkpoint.metric": "validation/loss", "checkpoint.higher_is_better": False}
 PRESETS: dict[str, dict[str, Any]] = {
@@ -60,7 +62,36 @@ def apply_preset(raw: dict[str, Any]) -> None:
             section.setdefault(last, value)
 
 
-def changed_keys(settings: dict[str, Any], usual: dict[str, Any]) -> list[str]:
-    """The dotted keys of one resolved mapping that differ in another."""
-    flat = flatten(usual)
-    return [dotted for dotted, value in flatten(settings).items() if dotted not in flat or flat[dotted] != value]
+def stated_keys(recipe: Recipe) -> list[str]:
+    """The dotted keys that are not at their defaults for the recipe's algorithm."""
+    preset = PRESETS.get(recipe.algorithm.type, {})
+
+    def visit(section: Any, prefix: str) -> Iterator[str]:
+        for field in fields(section):
+            dotted, value = prefix + field.name, getattr(section, field.name)
+            default = field.default if field.default_factory is MISSING else field.default_factory()
+            if is_dataclass(value):
+                if default is None and not any(key.startswith(f"{dotted}.") for key in preset):
+                    yield dotted
+                yield from visit(value, f"{dotted}.")
+            elif value != preset.get(dotted, default):
+                yield dotted
+
+    return list(visit(recipe, ""))
+
+
+def without_preset(stored: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
+    """`stored` is `recipe` as a mapping. Its algorithm loses the defaults, so that another type can bring its own."""
+    stated = stated_keys(recipe)
+
+    def kept(section: dict[str, Any], prefix: str) -> dict[str, Any]:
+        result = {}
+        for name, value in section.items():
+            dotted = prefix + name
+            if any(key.startswith(f"{dotted}.") for key in stated):
+                result[name] = kept(value, f"{dotted}.")
+            elif dotted in stated:
+                result[name] = value
+        return result
+
+    return stored | {"algorithm": kept(stored["algorithm"], "algorithm.")}

@@ -181,7 +181,11 @@ class Recipe(Section):
 
     @property
     def rows_per_step(self) -> int:
-        return self.rollout.prompts_per_step if self.on_policy else self.train.batch_size or 1
+        """With dynamic sampling, of each round."""
+        if not self.on_policy:
+            return self.train.batch_size or 1
+        dynamic = self.on_policy.dynamic_sampling
+        return round(self.rollout.prompts_per_step * (dynamic.multiplier if dynamic else 1))
 
     @property
     def updates_per_step(self) -> int:

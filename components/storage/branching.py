@@ -12,10 +12,20 @@ import yaml
 from pawl.components.errors import InputError
 from pawl.components.handles import Stage
 from pawl.components.inputs import Inputs
+from pawl.components.recipe.algorithm_rules import optimisers
+from pawl.components.recipe.algorithms import GrpoSettings
+from pawl.components.recipe.keys import tags
+from pawl.components.recipe.load import load_recipe
 from pawl.components.storage import files, lineage
 from pawl.components.storage.adoption import recipe_text
 from pawl.components.storage.recovery import repair
 from pawl.components.storage.run_directory import RunDirectory
+
+_WEIGHT_SOURCES = ("model", "tokenizer", "critic's model")
+_STATE_KEYS = (
+    *("model.precision", "model.lora", "train.optimizer.name"),
+    *("algorithm.critic.kind", "algorithm.critic.optimizer.name"),
+)
 
 
 def steps_within_reach(directory: RunDirectory) -> list[int]:
@@ -60,6 +70,8 @@ def branch(parent: RunDirectory, step: int, inputs: Inputs, path: Path, from_sta
         raise InputError(f"{path} exists already. Choose another --run-dir for the fork.")
     require_within_reach(parent, step)
     _require_same_model(theirs, ours)
+    if "loss code" in lineage.changed(theirs["hashes"], ours["hashes"]):
+        _require_replayable(parent, step)
     if (inputs.recipe.train.steps or step) < step:
         raise InputError(f"train.steps ({inputs.recipe.train.steps}) counts from the start, and the fork has {step}.")
 
@@ -67,7 +79,7 @@ def branch(parent: RunDirectory, step: int, inputs: Inputs, path: Path, from_sta
     draft.path.mkdir(parents=True)
     faults: list[str] = []
     try:
-        reusable = _reusable_entries(parent, ours, step, from_stage)
+        reusable = _reusable_entries(parent, inputs, ours, step, from_stage)
         for source in [*_inherited_files(parent, step), *(file for e in reusable for file in files.files_in(e))]:
             files.link_or_copy(source, draft.path / source.relative_to(parent.path))
         if step:  # A first validation is cheap to make again, and the fork's reward may be another.
@@ -93,10 +105,28 @@ def branch(parent: RunDirectory, step: int, inputs: Inputs, path: Path, from_sta
 
 
 def _require_same_model(theirs: dict[str, Any], ours: dict[str, Any]) -> None:
-    changed = [f"the {name}" for name in ("model", "tokenizer") if theirs["hashes"][name] != ours["hashes"][name]]
-    changed += [key for key in ("model.precision",) if theirs["settings"][key] != ours["settings"][key]]
+    changed = [f"the {name}" for name in lineage.changed(theirs["hashes"], ours["hashes"]) if name in _WEIGHT_SOURCES]
+    changed += [key for key in lineage.changed(theirs["settings"], ours["settings"]) if key.startswith(_STATE_KEYS)]
+    types = {each["settings"]["algorithm.type"] for each in (theirs, ours)}
+    if len(types) > 1 and not types <= set(tags(GrpoSettings)):
+        changed = ["algorithm.type"]
     if changed:
-        raise InputError(f"A fork goes on from its parent's weights, so {' and '.join(changed)} cannot change.")
+        raise InputError(
+            f"A fork goes on from its parent's weights and optimiser, so {' and '.join(changed)} cannot change. "
+            "Start a new run from the model that `pawl export` writes."
+        )
+
+
+def _require_replayable(parent: RunDirectory, step: int) -> None:
+    """A replay calls the parent's loss, and its file may be the very one that was edited."""
+    from pawl.components.own_maths import load_own_maths
+
+    theirs, starts = load_recipe(stored_recipe(parent)), [0, *parent.checkpoints.complete()]
+    if step not in starts and load_own_maths(theirs).get("loss code") != parent.lineage()["hashes"].get("loss code"):
+        raise InputError(
+            f"{theirs.algorithm.loss.function} has been edited, so the parent's steps cannot be replayed. "
+            f"Fork at a checkpoint ({as_ranges(starts)}), or restore it and put the new loss in another file."
+        )
 
 
 def _inherited_files(parent: RunDirectory, step: int) -> list[Path]:
@@ -108,13 +138,16 @@ def _inherited_files(parent: RunDirectory, step: int) -> list[Path]:
     return [file for folder in folders for file in files.files_in(folder)] + [p for n, p in rollouts if n <= step]
 
 
-def _reusable_entries(parent: RunDirectory, ours: dict[str, Any], step: int, from_stage: Stage | None) -> list[Path]:
+def _reusable_entries(
+    parent: RunDirectory, inputs: Inputs, ours: dict[str, Any], step: int, from_stage: Stage | None
+) -> list[Path]:
     """Entries made with weights that the fork will also have. Their names decide which of them its settings use."""
     journal, theirs = parent.journal, parent.lineage()
     entries = journal.entries_before(step + 1, from_stage or "train") + ([] if step else journal.entries(0))
     inherited_later = any(earlier["through_step"] > step for earlier in theirs.get("earlier_recipes", []))
     rewards = {lineage.reward_at(theirs, number) for number in range(step + 1, parent.last_trained_step() + 2)}
     same_maths = not lineage.differences(theirs, ours) and rewards == {lineage.reward_at(ours, 1)}
+    same_maths &= not any(schedule.follows_length for _, _, schedule in optimisers(inputs.recipe))
     nobody_trains = theirs["settings"]["mode"] == ours["settings"]["mode"] == "collect"
     if from_stage is None and not inherited_later and (same_maths or nobody_trains):
         entries += [entry for number in journal.steps() if number > step for entry in journal.entries(number)]

@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from pawl.components.errors import DamagedError
-from pawl.components.handles import STAGES, Batch, PackedBatch, Progress, Stage, TrainedStep
+from pawl.components.handles import STAGES, Batch, Metrics, PackedBatch, Progress, Stage, TrainedStep
 from pawl.components.records import Annotation, Grade, Group, Layout, Plan, Prompt, Sample, Update
 from pawl.components.storage import files
 
@@ -40,11 +40,15 @@ class Journal:
     def entry(self, step: int, stage: str, *inputs: Any) -> str:
         return f"{files.step_name(step)}/{stage}-{files.digest_of(*inputs)[:16]}"
 
-    def finish(self, entry: str, batch: Batch, result: dict[str, Any] | None = None) -> None:
-        """`batch` is what the stage was given. The stage wrote a file for each group, unless it has a `result`."""
+    def finish(self, entry: str, batch: Batch, figures: Metrics | None = None) -> None:
+        """`batch` is what the stage was given. It wrote a file for each group. `figures` join the step's metrics."""
         needs = [other for other in batch.entries if other != entry]
-        groups = batch.group_ids if result is None else ()
-        files.write_record(self.folder / entry / _DONE, {"needs": needs, "groups": groups, **(result or {})})
+        record = {"needs": needs, "groups": batch.group_ids, "figures": figures or {}}
+        files.write_record(self.folder / entry / _DONE, record)
+
+    def write_plan(self, packed: PackedBatch, plan: Plan) -> None:
+        record = {"needs": packed.batch.entries, "groups": (), "plan": plan}
+        files.write_record(self.folder / packed.entry / _DONE, record)
 
     def result(self, entry: str) -> dict[str, Any] | None:
         """None until the stage has finished."""
@@ -102,10 +106,10 @@ class Journal:
         return [self._read_group(batch, group_id) for group_id in (batch.group_ids if group_ids is None else group_ids)]
 
     def plan(self, packed: PackedBatch) -> Plan:
-        done = self.result(packed.entry)
-        if done is None:
-            raise DamagedError(f"{self.folder / packed.entry} is missing")
-        return [(Update(**update), Layout(**layout)) for update, layout in done["plan"]]
+        return [(Update(**update), Layout(**layout)) for update, layout in self._finished(packed.entry)["plan"]]
+
+    def figures(self, batch: Batch) -> Metrics:
+        return {name: x for entry in batch.entries for name, x in self._finished(entry)["figures"].items()}
 
     def record_trained(self, record: StepRecord) -> None:
         step = record.trained.progress.step
@@ -141,6 +145,12 @@ class Journal:
         for step in self.steps():
             if step <= last_step:
                 files.remove_folder(self.step_folder(step))
+
+    def _finished(self, entry: str) -> dict[str, Any]:
+        done = self.result(entry)
+        if done is None:
+            raise DamagedError(f"{self.folder / entry} is missing")
+        return done
 
     def _read_group(self, batch: Batch, group_id: int) -> Group:
         record, arrays = self._read(batch.entries[0], group_id)

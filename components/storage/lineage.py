@@ -10,10 +10,12 @@ from pawl.components.recipe.keys import as_mapping, flatten
 from pawl.components.recipe.schema import Recipe
 from pawl.components.storage.files import digest_of
 
-_PACKAGES = ("pawl-rl", "torch", "transformers", "math-verify", "numpy", "prefect", "ray", "mlflow", "dvc")
+_PACKAGES = ("pawl-rl", "torch", "transformers", "peft", "math-verify", "numpy", "prefect", "ray", "mlflow", "dvc")
 # Settings that leave the meaning of the trained steps as it is, and names whose content is hashed instead.
 _MAY_CHANGE = (
     *("train.steps", "train.epochs", "train.microbatch_tokens", "train.logprob_tokens", "train.backend."),
+    *("train.packing", "train.activation_checkpointing", "algorithm.critic.workers"),
+    *("algorithm.critic.model", "algorithm.advantage.function", "algorithm.loss.function"),
     *("rollout.engine.", "environment.function", "environment.timeout", "environment.workers"),
     *("validation.", "checkpoint.", "resources.", "logging.", "health.", "data.train.", "data.validation."),
     "data.validation",
@@ -30,9 +32,12 @@ def fixed_settings(recipe: Recipe) -> dict[str, Any]:
 
 def describe_lineage(inputs: Inputs) -> dict[str, Any]:
     tables = {"train": inputs.train.table, **({"validation": inputs.validation.table} if inputs.validation else {})}
+    model, critic = inputs.model.files, inputs.algorithm.critic
     return {
         "hashes": {
-            "model": model_digest(inputs.model.files.folder),
+            "model": model_digest(model.folder),
+            **({"critic's model": model_digest(critic.folder)} if critic and critic != model else {}),
+            **inputs.algorithm.own_code,
             "tokenizer": inputs.model.tokenizer_digest,
             "training data": inputs.train.table.digest(),
         },
@@ -47,10 +52,13 @@ def describe_lineage(inputs: Inputs) -> dict[str, Any]:
 
 def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
     """Why the current inputs cannot continue the stored run."""
-    found = [f"the {name} differs" for name, value in stored["hashes"].items() if current["hashes"][name] != value]
     before, after = stored["settings"], current["settings"]
-    changed = [key for key in before | after if before.get(key) != after.get(key)]
-    return found + [f"{key} was {before.get(key)!r} and is now {after.get(key)!r}" for key in changed]
+    found = [f"the {name} differs" for name in changed(stored["hashes"], current["hashes"])]
+    return found + [f"{key} was {before.get(key)!r} and is now {after.get(key)!r}" for key in changed(before, after)]
+
+
+def changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    return [key for key in before | after if before.get(key) != after.get(key)]
 
 
 def fingerprint(inputs: Inputs) -> str:

@@ -22,6 +22,7 @@ class RunDirectory:
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
         self.checksums = Checksums(self.path / "checksums.jsonl")
         self.model_folder = self.path / "model"
+        self.adapter_folder = self.path / "adapter"
         self.damaged_folder = self.path / "damaged"
         self.lineage_file = self.path / "lineage.json"
         self.recipe_file = self.path / "recipe.yaml"

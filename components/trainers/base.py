@@ -1,6 +1,6 @@
 """The trainer protocol."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
@@ -8,13 +8,13 @@ from typing import Literal, Protocol
 import numpy as np
 import torch
 
-from pawl.components.losses.base import Loss, Totals
+from pawl.components.losses.base import Loss, ModelOutput, Totals
 from pawl.components.losses.tally import Tally
-from pawl.components.recipe.schema import TrainSettings
-from pawl.components.records import Sample, Sampling
+from pawl.components.recipe.optimisation import OptimizerSettings
+from pawl.components.records import Role, Sample, Sampling
 from pawl.components.storage.checkpoints import Writer
 
-ModelRole = Literal["policy", "reference"]
+ModelRole = Literal["policy", "reference", "critic"]
 Microbatches = Sequence[Sequence[Sample]]
 
 
@@ -22,6 +22,14 @@ Microbatches = Sequence[Sequence[Sample]]
 class LogprobQuery:
     model: ModelRole
     sampling: Sampling
+    output: ModelOutput = "logprobs"
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    optimizers: Mapping[Role, OptimizerSettings]  # For each part of the model. With both, the critic is a value head.
+    max_grad_norm: float | None = 1.0
+    activation_checkpointing: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,16 +49,19 @@ class Trainer(Protocol):
     def slow_reason(self) -> str | None:
         """Why this model's prefixes cannot be shared, if they cannot."""
 
-    def configure(self, settings: TrainSettings) -> None:
-        """Use this optimiser's constants and this clipping from now on. The optimiser's state stays."""
+    def configure(self, settings: TrainerSettings) -> None:
+        """Use these from now on. The optimisers' state stays."""
 
     def logprobs(self, microbatches: Microbatches, query: LogprobQuery) -> dict[str, np.ndarray]:
-        """A column of logprobs for each sample id."""
+        """A column of the query's output for each sample id."""
+
+    def evaluate(self, microbatches: Microbatches, loss: Loss, totals: Totals, sampling: Sampling) -> Tally:
+        """This rank's share of the loss, with no gradient."""
 
     def update(
-        self, microbatches: Microbatches, loss: Loss, totals: Totals, sampling: Sampling, lr: float
+        self, microbatches: Microbatches, loss: Loss, totals: Totals, sampling: Sampling, rates: Mapping[Role, float]
     ) -> UpdateResult:
-        """One optimiser step on the gradient summed over all microbatches of all ranks."""
+        """One step of the parts that have a rate, on the gradient summed over all microbatches of all ranks."""
 
     def weight_buckets(self, max_bytes: int) -> Iterator[dict[str, torch.Tensor]]:
         """The policy by Hugging Face name, in the computing precision. Only a lone tensor exceeds `max_bytes`."""
@@ -58,10 +69,13 @@ class Trainer(Protocol):
     def snapshot(self) -> Writer:
         """All that `load` needs to go on exactly from now. Another thread may write it while training goes on."""
 
-    def load(self, folder: Path) -> None: ...
+    def load(self, folder: Path, with_optimizer: bool = True) -> None: ...
 
     def export(self, folder: Path) -> None:
-        """Write the policy in Hugging Face format."""
+        """Write the policy in Hugging Face format, with its adapters merged."""
+
+    def export_adapter(self, folder: Path) -> None:
+        """Write the adapters alone, in peft's format."""
 
     def sleep(self) -> None:
         """Leave the device to another worker. Only `weight_buckets`, `snapshot` and `wake` may follow."""

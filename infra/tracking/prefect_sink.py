@@ -8,8 +8,11 @@ from prefect.client.schemas.actions import ArtifactCreate
 
 from pawl.infra.tracking.base import Outcome, StepReport
 
-_FIGURES = ("reward", "loss", "grad_norm", "entropy", "kl_penalty", "token_mult_prob_error", "truncation_rate")
-_SHOWN = (*(f"train/{name}" for name in _FIGURES), "validation/accuracy", "timing/train/total_step_time")
+_SHOWN = (
+    *(f"train/{name}" for name in ("reward", "loss", "accuracy", "lr", "grad_norm", "entropy", "kl_penalty")),
+    *("train/critic/loss", "train/critic/explained_var", "train/token_mult_prob_error", "train/truncation_rate"),
+    *("validation/accuracy", "validation/loss", "timing/train/total_step_time"),
+)
 _SAMPLES = 3
 _LONGEST_TEXT = 2000
 

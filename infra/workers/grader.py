@@ -2,6 +2,8 @@
 
 from pawl.components.environments.grader import Grader
 from pawl.components.handles import Batch
+from pawl.components.recipe.algorithms import GrpoSettings
+from pawl.components.selection import has_signal, selection_figures
 from pawl.components.storage.files import write_lines
 from pawl.components.summary import Summary, rollout_row, summarise_training, summarise_validation
 from pawl.infra.workers.setup import WorkerSetup
@@ -31,3 +33,17 @@ class GraderWorker:
         if held_out:
             return summarise_validation(groups)
         return summarise_training(groups, self._recipe.logging.sample_rollouts)
+
+    def with_signal(self, batch: Batch) -> list[int]:
+        """The ids of the groups that dynamic sampling may keep."""
+        algorithm = self._recipe.algorithm
+        per_component = isinstance(algorithm, GrpoSettings) and algorithm.advantage.per_component
+        return [group.id for group in self._directory.journal.read(batch) if has_signal(group, per_component)]
+
+    def select(self, entry: str, rounds: list[Batch], group_ids: tuple[int, ...]) -> dict[str, float]:
+        """Copies these groups, with their grades, into one entry. Returns the figures of all the rounds."""
+        sampled = [group for batch in rounds for group in self._directory.journal.read(batch)]
+        chosen = [group for group in sampled if group.id in group_ids]
+        for group in chosen:
+            self._directory.journal.write_group(entry, group)
+        return selection_figures(sampled, chosen)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from pawl.components.algorithm_inputs import AlgorithmInputs
 from pawl.components.errors import PawlError
 from pawl.components.models.files import ModelInfo
 from pawl.components.recipe.schema import Recipe
@@ -13,6 +14,7 @@ from pawl.components.storage.run_directory import RunDirectory
 class WorkerSetup:
     recipe: Recipe
     model: ModelInfo
+    algorithm: AlgorithmInputs
     reward_code: str | None
     directory: Path
     on_gpu: bool

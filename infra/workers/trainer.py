@@ -1,21 +1,26 @@
-"""One rank of the trainer."""
+"""One rank of the trainer, or of a critic that is a model of its own."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pawl.components.algorithm import build_algorithm
-from pawl.components.backends import build_trainer
+from pawl.components.backends import build_trainer, trainer_settings
+from pawl.components.errors import PawlError
+from pawl.components.export import complete_model_folder
 from pawl.components.handles import Batch, PackedBatch, Progress
-from pawl.components.models.files import load_tokenizer, write_stop_tokens
+from pawl.components.losses.base import sum_counts
+from pawl.components.losses.tally import Tally
 from pawl.components.models.hardware import choose_dtype
-from pawl.components.packing.microbatches import pack_samples
-from pawl.components.packing.plan import lay_out, split_into_updates
+from pawl.components.own_maths import load_own_maths
+from pawl.components.packing.microbatches import Packing
+from pawl.components.packing.plan import lay_out, pack_samples
 from pawl.components.recipe.schema import Recipe
-from pawl.components.records import ADVANTAGES, Annotation, Plan, Update, samples_of
-from pawl.components.trainers.base import UpdateResult
+from pawl.components.records import Annotation, Group, Plan, Role, Sample, Update, samples_of
+from pawl.components.trainers.base import LogprobQuery, UpdateResult
+from pawl.components.updates import plan_updates
 from pawl.infra.memory import if_out_of_memory
 from pawl.infra.workers.compute import LOADING_ADVICE, WireBucket, join_ranks, prepare_process, to_wire
 from pawl.infra.workers.setup import WorkerSetup
@@ -32,15 +37,25 @@ class TrainerInfo:
 
 @if_out_of_memory("loading the trainer", f"{LOADING_ADVICE} With algorithm.kl_coef=0 no reference model is loaded.")
 class TrainerWorker:
+    role: Role = "policy"
+    _SUBFOLDER = ""  # Of a checkpoint.
+
     def __init__(self, rank: int, size: int, setup: WorkerSetup) -> None:
         self._rank, self._size, self._setup, self._recipe = rank, size, setup, setup.recipe
         self._journal, self._checkpoints = setup.run_directory().journal, setup.run_directory().checkpoints
+        if load_own_maths(setup.recipe) != setup.algorithm.own_code:
+            raise PawlError("The file of your own estimator or loss was edited during the run. Restore it, or fork.")
         device = prepare_process(setup)
         if size > 1:
             join_ranks(setup, rank, size)
         self._algorithm = build_algorithm(setup.recipe)
-        self._trainer = build_trainer(setup.recipe, setup.model.files, device)
-        self._shares = self._trainer.slow_reason is None
+        files = setup.algorithm.critic if self.role == "critic" else setup.model.files
+        assert files is not None
+        self._trainer = build_trainer(setup.recipe, files, device, self.role)
+        self._roles = trainer_settings(setup.recipe, self.role).optimizers.keys()
+        train, shares = setup.recipe.train, self._trainer.slow_reason is None
+        self._packing = Packing(train.microbatch_tokens, shares, train.packing)
+        self._forward_packing = replace(self._packing, budget=train.logprob_tokens or train.microbatch_tokens)
         self._buckets: Iterator[WireBucket] = iter(())
         self._writer = ThreadPoolExecutor(1, "pawl-checkpoint")
         self._saving: Future[float] | None = None
@@ -50,42 +65,54 @@ class TrainerWorker:
         return TrainerInfo(self._trainer.device.type, str(dtype).removeprefix("torch."), self._trainer.slow_reason)
 
     @if_out_of_memory("computing logprobs", f"Lower train.logprob_tokens. {_LONG_SAMPLE}")
-    def logprob(self, entry: str, batch: Batch) -> None:
+    def logprob(self, entry: str, batch: Batch, queries: dict[str, LogprobQuery]) -> None:
         groups = self._journal.read(batch, batch.group_ids[self._rank :: self._size])
-        samples, train = samples_of(groups), self._recipe.train
-        microbatches = pack_samples(samples, train.logprob_tokens or train.microbatch_tokens, self._shares)
-        columns = {name: self._trainer.logprobs(microbatches, query) for name, query in self._algorithm.queries.items()}
-        notes = {sample.id: Annotation({name: columns[name][sample.id] for name in columns}) for sample in samples}
-        self._journal.write_annotations(entry, groups, notes)
+        self._journal.write_annotations(entry, groups, self._ask(samples_of(groups), queries))
 
-    def advantage(self, entry: str, batch: Batch) -> None:
+    def advantage(self, entry: str, batch: Batch) -> dict[str, float]:
+        assert self._algorithm.estimator is not None
         groups = self._journal.read(batch)
-        samples = samples_of(groups)
-        columns = self._algorithm.estimator(samples, self._trainer.device)
-        notes = {sample.id: Annotation({ADVANTAGES: column}) for sample, column in zip(samples, columns, strict=True)}
-        self._journal.write_annotations(entry, groups, notes)
+        estimate = self._algorithm.estimator(samples_of(groups), self._trainer.device)
+        self._journal.write_annotations(entry, groups, estimate.notes)
+        return estimate.figures
 
-    def pack(self, batch: Batch, recipe: Recipe, updates: list[Update] | None) -> Plan:
-        """`recipe` is the step's own. `updates` are those that it had when it was first trained, for a replay."""
-        samples = {sample.id: sample for sample in samples_of(self._journal.read(batch))}
+    def pack(self, batch: Batch, recipe: Recipe, total_steps: int, updates: list[Update] | None) -> Plan:
+        """This pool's updates. `recipe` is the step's own, and `updates` are those that it first had, for a replay."""
+        samples, algorithm = (
+            {sample.id: sample for sample in samples_of(self._journal.read(batch))},
+            build_algorithm(recipe),
+        )
         if updates is None:
-            updates = split_into_updates(list(samples.values()), recipe.train) if recipe.mode == "train" else []
-        loss, budget = build_algorithm(recipe).loss, self._recipe.train.microbatch_tokens
+            updates = plan_updates(list(samples), recipe, batch.step, total_steps) if recipe.mode == "train" else []
         return [
-            (u, lay_out([samples[id] for id in u.sample_ids], loss, budget, self._size, self._shares)) for u in updates
+            (u, lay_out([samples[id] for id in u.sample_ids], algorithm.loss_of(u.rates), self._packing, self._size))
+            for u in filter(self._is_own, updates)
         ]
 
     @if_out_of_memory("training", f"Lower train.microbatch_tokens. {_LONG_SAMPLE}")
     def train(self, packed: PackedBatch, recipe: Recipe) -> list[UpdateResult]:
-        loss, sampling = build_algorithm(recipe).loss, recipe.rollout.sampling
-        self._trainer.configure(recipe.train)
-        results = []
+        algorithm, results = build_algorithm(recipe), []
+        self._trainer.configure(trainer_settings(recipe, self.role))
         for update, layout in self._journal.plan(packed):
-            groups = self._journal.read(packed.batch, layout.group_ids[self._rank])
-            samples = {sample.id: sample for sample in samples_of(groups)}
-            microbatches = [[samples[id] for id in ids] for ids in layout.microbatches[self._rank]]
-            results.append(self._trainer.update(microbatches, loss, layout.totals, sampling, update.lr))
+            if self._is_own(update):
+                groups = self._journal.read(packed.batch, layout.group_ids[self._rank])
+                samples = {sample.id: sample for sample in samples_of(groups)}
+                microbatches = [[samples[id] for id in ids] for ids in layout.microbatches[self._rank]]
+                loss = algorithm.loss_of(update.rates)
+                results.append(
+                    self._trainer.update(microbatches, loss, layout.totals, algorithm.sampling, update.rates)
+                )
         return results
+
+    @if_out_of_memory("validating", f"Lower train.logprob_tokens. {_LONG_SAMPLE}")
+    def evaluate(self, groups: Sequence[Group]) -> tuple[Tally, float]:
+        """The loss on this rank's share as a sum, and the tokens or pairs that it is a sum over."""
+        samples, loss = samples_of(groups[self._rank :: self._size]), self._algorithm.loss
+        notes, counts = self._ask(samples, self._algorithm.queries), sum_counts(loss, samples)
+        packing = replace(self._forward_packing, whole_groups=loss.needs_whole_groups)
+        microbatches = pack_samples([sample.annotated(notes[sample.id]) for sample in samples], packing)
+        tally = self._trainer.evaluate(microbatches, loss, dict.fromkeys(counts, 1.0), self._algorithm.sampling)
+        return tally, sum(counts.values())
 
     def next_weight_bucket(self, is_first: bool) -> WireBucket | None:
         """None after the last bucket."""
@@ -94,13 +121,17 @@ class TrainerWorker:
             self._buckets = map(to_wire, self._trainer.weight_buckets(limit))
         return next(self._buckets, None)
 
-    def begin_saving(self, progress: Progress) -> None:
+    def begin_saving(self, progress: Progress, first_part: int, parts: int) -> None:
         """Returns as soon as the save before has ended. The files are written while later calls run."""
         self.check_saving(wait=True)
         write, began = self._trainer.snapshot(), time.monotonic()
 
+        def write_own(folder: Path) -> Sequence[Path]:
+            (folder / self._SUBFOLDER).mkdir(exist_ok=True)
+            return write(folder / self._SUBFOLDER)
+
         def save() -> float:
-            self._checkpoints.write_part(progress, write, self._rank, self._size)
+            self._checkpoints.write_part(progress, write_own, first_part + self._rank, parts)
             return time.monotonic() - began
 
         self._saving = self._writer.submit(save)
@@ -110,16 +141,31 @@ class TrainerWorker:
         return self._saving.result() if self._saving is not None and (wait or self._saving.done()) else 0.0
 
     def load(self, folder: Path) -> None:
-        self._trainer.load(folder)
+        self._trainer.load(folder / self._SUBFOLDER)
 
     def export(self, folder: Path) -> None:
         self._trainer.export(folder)
         if self._rank == 0:
-            load_tokenizer(self._setup.model.tokenizer_files, self._recipe.model).save_pretrained(folder)
-            write_stop_tokens(folder, (*self._setup.model.stop_token_ids, *self._recipe.rollout.stop_token_ids))
+            complete_model_folder(folder, self._recipe, self._setup.model)
+
+    def export_adapter(self, folder: Path) -> None:
+        self._trainer.export_adapter(folder)
 
     def sleep(self) -> None:
         self._trainer.sleep()
 
     def wake(self) -> None:
         self._trainer.wake()
+
+    def _ask(self, samples: Sequence[Sample], queries: dict[str, LogprobQuery]) -> dict[str, Annotation]:
+        microbatches = pack_samples(samples, self._forward_packing)
+        columns = {name: self._trainer.logprobs(microbatches, query) for name, query in queries.items()}
+        return {sample.id: Annotation({name: columns[name][sample.id] for name in columns}) for sample in samples}
+
+    def _is_own(self, update: Update) -> bool:
+        return update.rates.keys() <= self._roles
+
+
+class CriticWorker(TrainerWorker):
+    role = "critic"
+    _SUBFOLDER = "critic"

@@ -4,7 +4,7 @@ from pawl.components.health import diagnose
 from pawl.components.recipe.schema import HealthSettings
 
 WELL = {"loss": 0.1, "reward": 0.5, "groups/mixed": 0.25, "token_mult_prob_error": 1.01, "skipped_updates": 0}
-WELL |= {"grader_errors": 3, "grader_timeouts": 1}
+WELL |= {"grader_errors": 3, "grader_timeouts": 1, "generated_samples": 10, "updates": 1, "global_valid_toks": 9}
 
 
 def line(**changes):
@@ -15,6 +15,7 @@ def line(**changes):
     ("setting", "sick", "reason"),
     [
         ("flat_reward_steps", {"groups/mixed": 0.0}, "same reward"),
+        ("flat_reward_steps", {"global_valid_toks": 0}, "every sample out of the loss"),
         ("failing_grader_steps", {"grader_timeouts": 2}, "gradings failed"),
         ("non_finite_steps", {"skipped_updates": 1}, "not finite"),
         ("drift_steps", {"token_mult_prob_error": 1.6}, "drifted apart"),
@@ -33,3 +34,9 @@ def test_only_an_unbroken_row_of_bad_steps_stops_a_run(setting, sick, reason):
 def test_collecting_needs_no_differences_in_reward():
     collected = {f"train/{name}": 0 for name in ("reward", "groups/mixed", "grader_errors", "grader_timeouts")}
     assert diagnose([collected] * 99, HealthSettings(), 10) is None
+
+
+def test_with_one_sample_per_prompt_rewards_need_differ_only_between_prompts():
+    for spread, stops in ((1.0, False), (0.0, True)):
+        lines = [line(**{"groups/mixed": 0.0, "reward_range": spread})] * 99
+        assert bool(diagnose(lines, HealthSettings(), 1)) == stops

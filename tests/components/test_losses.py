@@ -9,10 +9,13 @@ import torch
 from pawl.components.losses.base import LossBatch, sum_counts
 from pawl.components.losses.clipped import ClippedLoss
 from pawl.components.losses.kl import kl_estimate
+from pawl.components.losses.likelihood import LikelihoodLoss
+from pawl.components.losses.preference import DpoLoss, RewardModelLoss
 from pawl.components.losses.tally import Tally
-from pawl.components.recipe.algorithms import CorrectionSettings, KlSettings, LossSettings
-from pawl.components.records import ADVANTAGES, OLD_LOGPROBS, REFERENCE_LOGPROBS, SAMPLER_LOGPROBS, Annotation, Grade
-from tests.reference import uneven_samples
+from pawl.components.losses.value import JointLoss, ValueLoss
+from pawl.components.recipe.algorithms import CorrectionSettings, DpoSettings, KlSettings, LossSettings
+from pawl.components.records import ADVANTAGES, OLD_LOGPROBS, RETURNS, SAMPLER_LOGPROBS, Annotation
+from tests.reference import graded_samples
 
 
 def clipped(kl_coef=0.0, **settings):
@@ -31,19 +34,27 @@ LOSSES = {
     "positive nll": clipped(positive_nll_coef=0.3),
     "sample mask": clipped(correction=CorrectionSettings(type="seq-mask-tis", low=0.9, high=1.1)),
 }
+every_clipped_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+LOSSES = LOSSES | {
+    "fixed length": clipped(average="fixed"),
+    "value": ValueLoss(1.0, None),
+    "clipped value": ValueLoss(0.5, 0.2),
+    "value head": JointLoss(clipped(0.1), ValueLoss(0.5, 0.2)),
+    "sft": LikelihoodLoss(),
+    "dpo": DpoLoss(DpoSettings()),
+    "dpo with sft": DpoLoss(DpoSettings(length_normalised=True, sft_coef=0.3)),
+    "reward model": RewardModelLoss(),
+}
 every_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
 
 
 @pytest.fixture
 def samples():
-    """The column `now` stands for the model's output. The first group has no advantage."""
-    random = np.random.default_rng(0)
-    names = ("now", OLD_LOGPROBS, SAMPLER_LOGPROBS, REFERENCE_LOGPROBS)
-    result = []
-    for sample in uneven_samples():
-        columns = {name: random.normal(-2, 0.3, len(sample.token_ids)) for name in names}
-        columns[ADVANTAGES] = sample.spread(random.normal() * bool(sample.group_id))
-        result.append(sample.annotated(Annotation(columns, Grade(float(random.integers(2))))))
+    """Pairs, of which the first has no advantage."""
+    random, result = np.random.default_rng(0), []
+    for sample in graded_samples(groups=6, size=2):
+        advantages = sample.spread(random.normal() * bool(sample.group_id))
+        result.append(sample.annotated(Annotation({ADVANTAGES: advantages, RETURNS: sample.spread(random.normal())})))
     return result
 
 
@@ -62,7 +73,7 @@ def evaluate(loss, parts, whole):
 @every_loss
 def test_parts_add_up_to_the_whole(loss, samples):
     whole, gradient = evaluate(loss, [samples], samples)
-    parts, part_gradient = evaluate(loss, [samples[:1], samples[1:8], samples[8:]], samples)
+    parts, part_gradient = evaluate(loss, [samples[:2], samples[2:8], samples[8:]], samples)
     assert parts.loss == pytest.approx(whole.loss)
     assert parts.metrics() == pytest.approx(whole.metrics())
     torch.testing.assert_close(part_gradient, gradient)
@@ -74,7 +85,7 @@ def test_excluded_samples_and_masked_tokens_change_nothing(loss, samples):
         replace(sample, columns={name: np.where(sample.loss_mask, x, np.nan) for name, x in sample.columns.items()})
         for sample in samples
     ]
-    spoiled.append(replace(samples[-1], weight=0.0))
+    spoiled += [replace(sample, group_id=99, weight=0.0) for sample in samples[-2:]]
     expected, got = evaluate(loss, [samples], samples)[0], evaluate(loss, [spoiled], spoiled)[0]
     assert got.loss == pytest.approx(expected.loss)
     assert got.metrics() == pytest.approx(expected.metrics())
@@ -96,7 +107,7 @@ def test_nothing_to_average_gives_zero(loss, samples):
     assert not gradient.any()
 
 
-@every_loss
+@every_clipped_loss
 def test_a_token_that_the_filter_removed_gets_no_gradient(loss, samples):
     batch = LossBatch.of(samples, torch.device("cpu"))
     filtered = batch.columns["now"].clone()

@@ -7,8 +7,9 @@ import yaml
 
 from pawl.components.errors import InputError
 from pawl.components.recipe import reference
-from pawl.components.recipe.keys import as_mapping
+from pawl.components.recipe.keys import as_mapping, flatten
 from pawl.components.recipe.load import load_recipe
+from pawl.components.recipe.presets import PRESETS, without_preset
 
 MINIMAL = {"model": {"name": "some/model"}, "data": {"train": "rows.jsonl"}}
 
@@ -40,7 +41,7 @@ def test_overrides_are_read_by_the_type_of_their_key():
     ("overrides", "message"),
     [
         ("train.step=3", "unknown key train.step: did you mean train.steps"),
-        ("train.lr=3", "did you mean train.optimizer.lr"),
+        ("train.lr=3", "did you mean .*train.optimizer.lr"),
         ("trian.steps=3", "did you mean train"),
         ("train.steps=0", "train.steps: should be greater"),
         ("train.steps=2.5", "train.steps: should be a valid integer"),
@@ -54,7 +55,7 @@ def test_overrides_are_read_by_the_type_of_their_key():
         ("rollout.samples_per_prompt=1", "rollout.samples_per_prompt"),
         ("model.name=null", "model.name"),
         ("data.train=null", "data.train.name is required"),
-        ("algorithm.type=sarsa", "algorithm.type: should be 'grpo'"),
+        ("algorithm.type=sarsa", "algorithm.type must be grpo or gspo"),
         ("environment.type=chess", "environment.type must be math or python"),
         ("algorithm.kl.estimator=k1", "no effect"),
         ("algorithm.loss.ratio=sequence", "needs average sequence"),
@@ -64,6 +65,23 @@ def test_overrides_are_read_by_the_type_of_their_key():
         ("environment.type=python environment.function=a.py", "my_rewards.py:score"),
         ("validation.samples_per_prompt=4", "greedy"),
         ("resources.gpus_per_node=-1", "gpus_per_node"),
+        ("algorithm.beta=0.1", "belongs to another algorithm.type"),
+        ("algorithm.type=sft rollout.temperature=0.5", "rollout.temperature has no effect with algorithm.type sft"),
+        ("algorithm.type=dpo train.passes=2", "train.passes has no effect"),
+        ("algorithm.type=dpo mode=collect", "mode has no effect"),
+        ("algorithm.type=dpo train.batch_size=null", "needs train.batch_size"),
+        ("algorithm.type=dapo train.epochs=1", "needs train.steps"),
+        ("algorithm.type=gdpo algorithm.shaping.overlong_buffer=9", "return it as one of them"),
+        ("algorithm.type=ppo algorithm.critic.kind=head algorithm.critic.workers=2", "with kind head"),
+        ("algorithm.advantage.weights.a=2", "without per_component"),
+        ("algorithm.advantage.clip=[1,-1]", "low below high"),
+        ("algorithm.advantage.function=a.py", "my_maths.py:advantage"),
+        ("algorithm.shaping.overlong_buffer=600", "not within rollout.max_new_tokens"),
+        ("train.optimizer.name=sgd", "import path"),
+        ("train.optimizer.name=torch.optim.SGD train.optimizer.weight_decay=0.1", "put it in options"),
+        ("train.schedule.final_factor=0.1", "without a decay"),
+        ("train.schedule.phases=[{},{}]", "needs an until"),
+        ("train.schedule.phases=[{}] train.schedule.warmup=3", "beside phases"),
     ],
 )
 def test_a_bad_setting_is_named(overrides, message):
@@ -99,6 +117,20 @@ def test_paths_are_found_beside_the_recipe_and_overrides_in_the_current_folder(t
     assert recipe.data.train.name == str(tmp_path / "sub/rows.jsonl")
     assert recipe.data.validation.name == str(tmp_path / "rows.jsonl")
     assert recipe.environment.function == f"{tmp_path}/sub/r.py:score"
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_an_algorithm_brings_defaults_that_a_stated_key_overrides(name):
+    recipe = load_recipe(MINIMAL, [f"algorithm.type={name}", "train.optimizer.lr=0.5"])
+    assert flatten(as_mapping(recipe)).items() >= (PRESETS[name] | {"train.optimizer.lr": 0.5}).items()
+    assert load_recipe(yaml.safe_load(yaml.safe_dump(as_mapping(recipe)))) == recipe
+
+
+def test_another_type_replaces_the_defaults_of_a_stored_recipe_and_keeps_what_was_stated():
+    stated = ["algorithm.kl_coef=0.1", "algorithm.loss.clip_low=0.3"]
+    old = load_recipe(MINIMAL, ["algorithm.type=dapo", *stated])
+    new = load_recipe(without_preset(as_mapping(old), old), ["algorithm.type=gspo"])
+    assert new == load_recipe(MINIMAL, ["algorithm.type=gspo", *stated])
 
 
 def test_the_reference_page_is_current():

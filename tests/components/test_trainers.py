@@ -11,14 +11,13 @@ from pawl.components.engines.builtin import BuiltinEngine
 from pawl.components.losses.base import sum_counts
 from pawl.components.losses.clipped import ClippedLoss
 from pawl.components.models.language_model import LanguageModel
-from pawl.components.packing.microbatches import pack_samples
-from pawl.components.packing.plan import lay_out
+from pawl.components.packing.microbatches import Packing
+from pawl.components.packing.plan import lay_out, pack_samples
 from pawl.components.recipe.algorithms import KlSettings, LossSettings
 from pawl.components.recipe.optimisation import OptimizerSettings
-from pawl.components.recipe.schema import TrainSettings
 from pawl.components.records import ADVANTAGES, SAMPLER_LOGPROBS, Annotation, Prompt, Sampling, samples_of
 from pawl.components.rollout import RolloutSpec, roll_out
-from pawl.components.trainers.base import LogprobQuery
+from pawl.components.trainers.base import LogprobQuery, TrainerSettings
 from pawl.components.trainers.torch_trainer import TorchTrainer
 from tests.reference import plain_logprobs, uneven_samples
 from tests.tiny import EOS, tiny_module
@@ -26,13 +25,21 @@ from tests.tiny import EOS, tiny_module
 TRAINERS = {"torch": lambda module, settings, dtype: TorchTrainer(LanguageModel(module), settings, dtype, True)}
 LOSS = ClippedLoss(LossSettings(), 0.0, KlSettings())
 ADAM = OptimizerSettings(betas=(0.8, 0.9), eps=1e-3, weight_decay=0.1)
+OPTIMIZERS = {
+    "adamw": ADAM,
+    "muon": replace(ADAM, name="muon"),
+    "sgd": OptimizerSettings(name="torch.optim.SGD", options={"momentum": 0.9}),
+    "adafactor": OptimizerSettings(name="torch.optim.Adafactor"),
+    "nadam": OptimizerSettings(name="torch.optim.NAdam"),
+}
 LR = 0.01
 
 
 @pytest.fixture(params=TRAINERS)
 def build(request, device):
-    def build(family="qwen2", dtype=torch.float32, **settings):
-        return TRAINERS[request.param](tiny_module(family).to(device), TrainSettings(optimizer=ADAM, **settings), dtype)
+    def build(family="qwen2", dtype=torch.float32, optimizer=ADAM, **settings):
+        settings = TrainerSettings({"policy": optimizer}, **settings)
+        return TRAINERS[request.param](tiny_module(family).to(device), settings, dtype)
 
     return build
 
@@ -48,7 +55,8 @@ def batch(seed=0, scale=1.0):
 
 
 def update(trainer, samples, budget=1000, sampling=Sampling()):  # noqa: B008
-    return trainer.update(pack_samples(samples, budget), LOSS, sum_counts(LOSS, samples), sampling, LR)
+    microbatches = pack_samples(samples, Packing(budget))
+    return trainer.update(microbatches, LOSS, sum_counts(LOSS, samples), sampling, {"policy": LR})
 
 
 def weights(trainer):
@@ -73,19 +81,20 @@ def test_updates_equal_plain_adamw_under_any_microbatching(build, budget, max_no
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma2", "gemma3_text", "gpt2", "lfm2"])
-def test_an_opening_that_all_microbatches_share_is_computed_once(family, device):
+@pytest.mark.parametrize("recompute", [False, True])
+def test_an_opening_that_all_microbatches_share_is_computed_once(family, recompute, device):
     def after_opening(sample):
         columns = {name: np.pad(column, (70, 0)) for name, column in sample.columns.items()}
         token_ids = np.concatenate([np.arange(70) % 31 + 6, sample.token_ids])
         return replace(sample, token_ids=token_ids, loss_mask=np.pad(sample.loss_mask, (70, 0)), columns=columns)
 
     samples, plain, module, rows = [*map(after_opening, batch())], tiny_module(family), tiny_module(family), []
-    trainer = TRAINERS["torch"](module.to(device), TrainSettings(), torch.float32)
+    trainer = TRAINERS["torch"](module.to(device), TrainerSettings({"policy": ADAM}, 1.0, recompute), torch.float32)
     module.get_input_embeddings().register_forward_hook(lambda _, inputs, __: rows.append(inputs[0].numel()))
     shares = trainer.slow_reason is None
-    layout, by_id = lay_out(samples, LOSS, 120, 1, shares), {sample.id: sample for sample in samples}
+    layout, by_id = lay_out(samples, LOSS, Packing(120, shares), 1), {sample.id: sample for sample in samples}
     microbatches = [[by_id[id] for id in ids] for ids in layout.microbatches[0]]
-    trainer.accumulate(microbatches, LOSS, layout.totals, Sampling())
+    trainer.accumulate(microbatches, LOSS, layout.totals, Sampling(), ["policy"])
     assert sum(rows) == layout.computed_tokens
     assert not shares or (rows[0] >= 70 and max(rows[1:]) < 70)
 
@@ -108,9 +117,47 @@ def test_a_non_finite_gradient_leaves_no_trace(build, poison):
     torch.testing.assert_close(weights(trainer), weights(unharmed))
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "gpt2"])
-def test_a_loaded_trainer_goes_on_exactly_as_the_saved_one(build, family, device, tmp_path):
-    saved, loaded = build(family), build(family)
+def test_activation_checkpointing_keeps_less_for_the_backward_pass(build):
+    def kept_bytes(trainer):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
+            update(trainer, batch())
+        return sum(sizes)
+
+    assert kept_bytes(build(activation_checkpointing=True)) < kept_bytes(build()) / 3
+
+
+def test_muon_takes_the_hidden_matrices_and_a_named_class_takes_everything(build):
+    def plain_step(choose):
+        plain, samples = tiny_module("qwen2"), batch()
+        logprobs = torch.cat([plain_logprobs(plain, s.token_ids, s.loss_mask, Sampling()) for s in samples])
+        advantages = torch.tensor(np.concatenate([s.columns[ADVANTAGES][s.loss_mask] for s in samples]))
+        (-(advantages * logprobs).mean()).backward()
+        for optimizer in choose(dict(plain.named_parameters())):
+            optimizer.step()
+        return dict(plain.named_parameters())
+
+    def muon(named):
+        hidden = [x for name, x in named.items() if name.endswith("proj.weight")]
+        others = [x for name, x in named.items() if not name.endswith("proj.weight")]
+        yield torch.optim.Muon(hidden, LR, 0.1, adjust_lr_fn="match_rms_adamw")
+        yield torch.optim.AdamW(others, LR, ADAM.betas, ADAM.eps, 0.1)
+
+    for settings, choose in (
+        (OPTIMIZERS["muon"], muon),
+        (OPTIMIZERS["sgd"], lambda named: [torch.optim.SGD(named.values(), LR, momentum=0.9)]),
+    ):
+        trainer = build(optimizer=settings, max_grad_norm=None)
+        update(trainer, batch())
+        # Muon orthogonalises in bfloat16.
+        torch.testing.assert_close(weights(trainer), plain_step(choose), atol=2e-4 if choose is muon else 1e-6, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "optimizer"), [("qwen3_moe", "adamw"), ("gpt2", "adamw"), *(("qwen2", name) for name in OPTIMIZERS)]
+)
+def test_a_loaded_trainer_goes_on_exactly_as_the_saved_one(build, family, optimizer, device, tmp_path):
+    saved, loaded = (build(family, optimizer=OPTIMIZERS[optimizer]) for _ in range(2))
     update(saved, batch(0))
     write = saved.snapshot()
     update(saved, batch(1))  # Training does not wait for the write, and does not show in it.
@@ -132,7 +179,7 @@ def test_the_export_is_the_policy_and_the_reference_is_the_start(build, family, 
         ("policy", AutoModelForCausalLM.from_pretrained(tmp_path)),
         ("reference", tiny_module(family)),
     ):
-        columns[role] = trainer.logprobs(pack_samples(samples, 40), LogprobQuery(role, Sampling()))
+        columns[role] = trainer.logprobs(pack_samples(samples, Packing(40)), LogprobQuery(role, Sampling()))
         for sample in samples:
             expected = plain_logprobs(module, sample.token_ids, sample.loss_mask, Sampling()).detach()
             np.testing.assert_allclose(columns[role][sample.id][sample.loss_mask], expected, atol=1e-4)
@@ -175,7 +222,7 @@ def test_sampler_and_trainer_agree_after_updates(build, sampling, dtype, bound, 
 
 def test_bfloat16_keeps_updates_too_small_for_it(build, tmp_path):
     trainer, samples = build(dtype=torch.bfloat16), batch()
-    trainer.update([samples], LOSS, sum_counts(LOSS, samples), Sampling(), 1e-6)
+    trainer.update([samples], LOSS, sum_counts(LOSS, samples), Sampling(), {"policy": 1e-6})
     trainer.export(tmp_path)
     change = AutoModelForCausalLM.from_pretrained(tmp_path).model.norm.weight - 1
     assert 0 < change.abs().max() < 1e-5

@@ -42,3 +42,17 @@ def test_workers_take_gpus_if_there_are_some(plan, nodes, overrides, trainers, e
 def test_a_layout_that_cannot_be_placed_is_refused(plan, overrides, message):
     with pytest.raises(InputError, match=message):
         plan([GPU_NODE], overrides)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "trainers", "critics", "engines"),
+    [
+        ("", [0, 1, 2, 3], [0, 1, 2, 3], [0, 1, 2, 3]),
+        ("resources.colocate=false", [0, 1], [2], [3]),
+        ("resources.colocate=false algorithm.critic.workers=2", [0], [1, 2], [3]),
+        ("resources.colocate=false algorithm.critic.kind=head", [0, 1], [], [2, 3]),
+    ],
+)
+def test_a_critic_of_its_own_has_a_pool(plan, overrides, trainers, critics, engines):
+    placement = plan([GPU_NODE], f"algorithm.type=ppo {overrides}")
+    assert (placement.trainers, placement.critics, placement.engines) == (trainers, critics, engines)

@@ -1,10 +1,12 @@
-"""Advantage estimators: pure functions of rewards, computed in float64 on the rewards' device."""
+"""Advantages relative to the other samples of the same prompt."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from pawl.components.advantages.whitening import whiten
 from pawl.components.recipe.algorithms import AdvantageSettings
 
 _STD_EPSILON = 1e-6
@@ -17,7 +19,7 @@ class GroupAdvantages(NamedTuple):
 
 
 def grpo_advantages(rewards: Tensor, group_ids: Tensor, settings: AdvantageSettings) -> GroupAdvantages:
-    """One advantage per sample, relative to the samples with the same group id. A lone sample gets 0."""
+    """One advantage per sample, relative to the samples with the same group id. A lone sample is its own mean."""
     rewards = rewards.double()
     if not len(rewards):
         return GroupAdvantages(rewards, rewards, rewards)
@@ -29,10 +31,22 @@ def grpo_advantages(rewards: Tensor, group_ids: Tensor, settings: AdvantageSetti
     baseline, std = _mean_and_std(rewards[members], peers)
     if settings.scale == "group_std":
         _, std = _mean_and_std(rewards[members], present)
+    if settings.baseline == "none":
+        baseline = torch.zeros_like(rewards)
     advantages = rewards - baseline
     if settings.scale != "none":
         advantages = torch.where(std > 0, advantages / (std + _STD_EPSILON), advantages)
     return GroupAdvantages(advantages, baseline, std)
+
+
+def gdpo_advantages(components: Mapping[str, Tensor], group_ids: Tensor, settings: AdvantageSettings) -> Tensor:
+    """Each named reward is normalised by itself, so that one with a large scale does not drown the others."""
+    parts = [
+        settings.weights.get(name, 1.0) * grpo_advantages(rewards, group_ids, settings).advantages
+        for name, rewards in sorted(components.items())
+    ]
+    total = torch.stack(parts).sum(0)
+    return whiten(total, torch.ones_like(total), correction=1)
 
 
 def _group_members(group_ids: Tensor) -> tuple[Tensor, Tensor]:

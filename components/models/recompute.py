@@ -1,0 +1,38 @@
+"""Activation checkpointing. That of transformers works only in training mode, which would also switch dropout on."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from pawl.components.errors import InputError
+
+
+@contextmanager
+def recomputing_layers(module: Any) -> Iterator[None]:
+    """What is computed within it keeps only each layer's input for the backward pass."""
+    layers = [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    if not layers:
+        raise InputError("train.activation_checkpointing: this model does not mark the layers to run again")
+    for layer in layers:
+        layer.forward = partial(_checkpointed, layer.forward)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    attention = kwargs.get("pawl_attention")
+    calls = attention.calls if attention else 0
+
+    def run(*args: Any) -> Any:
+        if attention:  # It tells the layers apart by counting them.
+            attention.calls = calls
+        return forward(*args, **kwargs)
+
+    return checkpoint(run, *args, use_reentrant=False)

@@ -1,0 +1,49 @@
+"""A step's optimiser updates: which samples each takes, and at what learning rates."""
+
+import math
+from collections.abc import Sequence
+
+from pawl.components.recipe.optimisation import Phase, ScheduleSettings
+from pawl.components.recipe.schema import Recipe
+from pawl.components.records import Role, Update
+
+
+def plan_updates(sample_ids: Sequence[str], recipe: Recipe, step: int, total_steps: int) -> list[Update]:
+    train, critic, per_step = recipe.train, recipe.critic, recipe.updates_per_step
+    size = (train.batch_size if recipe.on_policy else None) or len(sample_ids)
+    batches = [list(sample_ids[start : start + size]) for start in range(0, len(sample_ids), size)] * train.passes
+    # Each part's schedule counts its own updates, so the policy's begins when the critic's warm-up ends.
+    parts: list[tuple[Role, float, ScheduleSettings, int]] = [
+        ("policy", train.optimizer.lr, train.schedule, critic.warmup_steps if critic else 0)
+    ]
+    if critic:
+        parts.append(("critic", critic.optimizer.lr, critic.schedule, 0))
+    updates = []
+    for index, ids in enumerate(batches):
+        rates = {
+            role: lr * rate_factor(schedule, (step - 1 - idle) * per_step + index, (total_steps - idle) * per_step)
+            for role, lr, schedule, idle in parts
+            if step > idle
+        }
+        is_one_model = critic is None or critic.kind == "head"
+        updates += [Update(ids, rates)] if is_one_model else [Update(ids, {role: rates[role]}) for role in rates]
+    return updates
+
+
+def rate_factor(schedule: ScheduleSettings, done: int, total: int) -> float:
+    """For the update that follows `done` others, of `total` in the run."""
+    begin, factor = 0, 1.0
+    for phase in schedule.phases or _phases(schedule):
+        start = factor if phase.start is None else phase.start
+        factor, end = start if phase.end is None else phase.end, phase.until or total
+        if done < end:
+            progress = (done - begin) / (end - begin)
+            left = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+            return factor + (start - factor) * left[phase.shape]
+        begin = end
+    return factor
+
+
+def _phases(schedule: ScheduleSettings) -> list[Phase]:
+    phases = [Phase(until=schedule.warmup, start=1 / (schedule.warmup + 1), end=1.0)] if schedule.warmup else []
+    return phases if schedule.decay == "constant" else [*phases, Phase(shape=schedule.decay, end=schedule.final_factor)]

@@ -13,10 +13,36 @@ from trl import GRPOConfig, GRPOTrainer
 from benchmarks.workload import WARM_UP_STEPS, TimedStep, Workload, reward
 
 
+class Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self._ends: list[float] = []
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self._ends.append(time.perf_counter())
+
+    def seconds(self) -> list[float]:
+        return [end - start for start, end in pairwise(self._ends[WARM_UP_STEPS - 1 :])]
+
+
+def best_settings(precision: str, scratch: Path) -> dict[str, Any]:
+    return {
+        "output_dir": str(scratch),
+        "bf16": precision == "bfloat16",
+        "model_init_kwargs": {"dtype": torch.float32},
+        "use_cpu": not torch.cuda.is_available(),
+        "activation_checkpointing": False,  # On by default, at the price of a second forward pass.
+        "optim": "adamw_torch_fused",
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
 def run(workload: Workload, microbatch_samples: int, options: dict[str, Any], scratch: Path) -> list[TimedStep]:
-    steps = WARM_UP_STEPS + workload.steps
+    steps, clock = WARM_UP_STEPS + workload.steps, Clock()
     tokenizer = AutoTokenizer.from_pretrained(workload.model)
-    ends: list[float] = []
     tokens: list[tuple[int, int]] = []
 
     def rewards(prompts: list[Any], completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -24,14 +50,7 @@ def run(workload: Workload, microbatch_samples: int, options: dict[str, Any], sc
         tokens.append((sum(map(len, rendered)), sum(map(len, completion_ids))))
         return [reward("", completion[0]["content"], {}) for completion in completions]
 
-    class Clock(TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            ends.append(time.perf_counter())
-
-    settings = {
-        "output_dir": str(scratch),
+    settings = best_settings(workload.precision, scratch) | {
         "max_steps": steps,
         "num_generations": workload.samples,
         "per_device_train_batch_size": microbatch_samples,
@@ -39,18 +58,9 @@ def run(workload: Workload, microbatch_samples: int, options: dict[str, Any], sc
         "max_completion_length": workload.new_tokens,
         "beta": workload.kl_coef,
         "learning_rate": workload.lr,
-        "bf16": workload.precision == "bfloat16",
-        "model_init_kwargs": {"dtype": torch.float32},
-        "use_cpu": not torch.cuda.is_available(),
-        "activation_checkpointing": False,  # On by default, at the price of a second forward pass.
-        "optim": "adamw_torch_fused",
         "shuffle_dataset": False,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
     }
     rows = [{"prompt": [{"role": "user", "content": text}]} for text in workload.prompt_texts(steps)]
     config = GRPOConfig(**settings | options)
-    GRPOTrainer(workload.model, rewards, config, train_dataset=Dataset.from_list(rows), callbacks=[Clock()]).train()
-    seconds = [end - start for start, end in pairwise(ends[WARM_UP_STEPS - 1 :])]
-    return [TimedStep(taken, *counts) for taken, counts in zip(seconds, tokens[WARM_UP_STEPS:], strict=True)]
+    GRPOTrainer(workload.model, rewards, config, train_dataset=Dataset.from_list(rows), callbacks=[clock]).train()
+    return [TimedStep(taken, *counts) for taken, counts in zip(clock.seconds(), tokens[WARM_UP_STEPS:], strict=True)]

@@ -1,36 +1,14 @@
 """Times a whole GRPO step of Pawl beside TRL's, each in a fresh process: `python -m benchmarks.step --help`."""
 
 import argparse
-import contextlib
 import json
-import multiprocessing
-import statistics
-import sys
-import tempfile
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, wait
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from benchmarks.measuring import measure, print_table
 from benchmarks.workload import TimedStep, Workload
 from pawl.infra.environment import prepare_environment
-
-_MEMORY_INTERVAL_SECONDS = 0.5
-
-
-@dataclass(frozen=True)
-class Result:
-    name: str
-    steps: list[TimedStep]
-    peak_gb: float
-
-    @property
-    def seconds(self) -> float:
-        return statistics.fmean(step.seconds for step in self.steps)
 
 
 def _pawl(workload: Workload, microbatch_tokens: int, scratch: Path) -> list[TimedStep]:
@@ -45,45 +23,6 @@ def _trl(workload: Workload, microbatch: int, options: dict[str, Any], scratch: 
 
     keep_freed_memory()  # Pawl's workers tune the allocator, so the peer gets the same.
     return run_trl.run(workload, microbatch, options, scratch)
-
-
-def _quietly(run: Callable[[Path], list[TimedStep]], scratch: Path) -> list[TimedStep]:
-    with contextlib.redirect_stdout(sys.stderr):
-        return run(scratch)
-
-
-def _total(size: Callable[[psutil.Process], int]) -> int:
-    total = 0
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            total += size(process)
-    return total
-
-
-def measure(name: str, run: Callable[[Path], list[TimedStep]]) -> Result:
-    """Memory is the proportional set size of all the system's processes, which counts a shared page once."""
-    peak = highest_resident = 0
-    spawn = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, spawn) as executor:
-        future = executor.submit(_quietly, run, Path(scratch))
-        while not wait([future], _MEMORY_INTERVAL_SECONDS).done:
-            # Reading it walks the page tables, which slows the system. Resident size is free, and says when to look.
-            resident = _total(lambda process: process.memory_info().rss)
-            if resident > 1.005 * highest_resident:
-                highest_resident, peak = resident, max(peak, _total(lambda process: process.memory_full_info().pss))
-        return Result(name, future.result(), peak / 1e9)
-
-
-def print_table(pawl: Result, peers: list[Result]) -> None:
-    print("| System | Seconds a step (range) | Prompt tokens | Generated tokens | Peak memory |\n|---|---|---|---|---|")
-    for result in (pawl, *peers):
-        seconds = [step.seconds for step in result.steps]
-        prompt = statistics.fmean(step.prompt_tokens for step in result.steps)
-        generated = statistics.fmean(step.generated_tokens for step in result.steps)
-        spread = f"{result.seconds:.1f} ({min(seconds):.1f} to {max(seconds):.1f})"
-        print(f"| {result.name} | {spread} | {prompt:.0f} | {generated:.0f} | {result.peak_gb:.1f} GB |")
-    if peers:
-        print(f"\nPawl is {min(peer.seconds for peer in peers) / pawl.seconds:.2f} times as fast as the best of TRL.")
 
 
 def main() -> None:

@@ -36,7 +36,7 @@ class Workload:
 class TimedStep:
     seconds: float
     prompt_tokens: int  # Counted for every sample, whether or not a system shares them.
-    generated_tokens: int
+    trained_tokens: int
 
 
 def reward(prompt: str, completion: str, row: dict[str, Any]) -> float:

@@ -5,6 +5,7 @@ Heavy libraries are imported inside the functions, once telemetry is off and the
 
 from pawl.pipelines.checking import check
 from pawl.pipelines.evaluating import evaluate
+from pawl.pipelines.exporting import export
 from pawl.pipelines.forking import fork, rerun
 from pawl.pipelines.initialising import init
 from pawl.pipelines.inspecting import status, ui
@@ -13,4 +14,4 @@ from pawl.pipelines.serving import serve
 from pawl.pipelines.training import train
 from pawl.pipelines.verifying import verify
 
-__all__ = ["check", "evaluate", "fork", "init", "rerun", "score", "serve", "status", "train", "ui", "verify"]
+__all__ = ["check", "evaluate", "export", "fork", "init", "rerun", "score", "serve", "status", "train", "ui", "verify"]

@@ -1,0 +1,128 @@
+"""Every algorithm in a real run: it learns, and a killed worker changes nothing."""
+
+
+import psutil
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from pawl import pipelines
+from pawl.components.errors import CannotLearnError, InputError
+from tests.family import OFFLINE, ON_POLICY, OWN_CODE, STEPS, family_recipe
+from tests.runs import assert_same_run, descendants, read_lines, untimed_metrics
+
+pytestmark = pytest.mark.usefixtures("prefect_server", "cluster")
+# Between them, these go through every flow, task and pool.
+CORE = ("dapo", "ppo", "dpo")
+
+
+def cases(names):
+    return [pytest.param(name, marks=pytest.mark.slow if name in CORE else pytest.mark.algorithms) for name in names]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("family")
+
+
+@pytest.fixture(scope="module")
+def train(toy, folder):
+    def train(name, *more, run_dir=None, **options):
+        recipe, overrides = family_recipe(name, toy, folder, *more)
+        if run_dir or not (folder / name).exists():
+            pipelines.train(recipe, *overrides, run_dir=run_dir or folder / name, **options)
+        return run_dir or folder / name
+
+    return train
+
+
+@pytest.mark.parametrize("name", cases(ON_POLICY))
+def test_reward_rises(train, name):
+    _, *steps = untimed_metrics(train(name))
+    key = "train/rewards/digits" if name == "gdpo" else "train/reward"
+    first, last = (sum(step[key] for step in some) / 3 for some in (steps[:3], steps[-3:]))
+    assert last > 3 * first
+    assert all(step.get("train/token_mult_prob_error", 1) < 1.001 for step in steps)
+
+
+@pytest.mark.parametrize("name", cases(OFFLINE))
+def test_held_out_loss_falls(train, name):
+    first, *_, last = untimed_metrics(train(name))
+    assert last["validation/loss"] < first["validation/loss"] / 2
+    assert (last["validation/samples"], last.get("validation/accuracy", 1)) == (6, 1)
+
+
+@pytest.mark.parametrize("name", cases(ON_POLICY | OFFLINE))
+def test_a_killed_run_continues_bit_for_bit(train, name, tmp_path):
+    expected, notes, victim = train(name), [], "Critic" if name == "ppo" else "Trainer"
+
+    def listener(event):
+        notes.append(str(event))
+        if getattr(event, "step", None) == 6:
+            descendants(psutil.Process(), f"ray::Pawl{victim}")[-1].kill()
+
+    assert_same_run(train(name, run_dir=tmp_path, listener=listener), expected)
+    assert {"Continuing from the checkpoint of step 4.", "Replayed step 6."} <= set(notes)
+
+
+@pytest.mark.slow
+def test_dynamic_sampling_trains_on_whole_groups_that_differ_and_reports_on_all(train):
+    run_dir = train("dapo")
+    for line in untimed_metrics(run_dir)[1:]:
+        groups = {}
+        for row in read_lines(run_dir / f"rollouts/step-{line['step']:06d}.jsonl"):
+            groups.setdefault(row["group_id"], []).append(row["reward"])
+        assert [(len(rewards), len(set(rewards)) > 1) for rewards in groups.values()] == [(8, True)] * 4
+        assert line["train/generated_samples"] == 32 * line["train/sampling_rounds"]
+    first = untimed_metrics(run_dir)[1]
+    assert first["train/sampling_rounds"] > 1
+    assert first["train/reward"] < first["train/filtered_reward"]
+
+
+@pytest.mark.algorithms
+def test_dynamic_sampling_is_bounded(train, tmp_path):
+    (tmp_path / "flat.py").write_text("def score(prompt, completion, row):\n    return 1\n")
+    settings = f"environment.function={tmp_path}/flat.py:score", "algorithm.dynamic_sampling.max_rounds=2"
+    with pytest.raises(CannotLearnError, match="after 2 rounds, only 0 of 4"):
+        train("dapo", *settings, run_dir=tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_the_critic_warms_up_alone_and_comes_to_predict_returns(train):
+    _, first, second, *_, last = untimed_metrics(train("ppo"))
+    assert (first["train/updates"], "train/loss" in first, second["train/updates"]) == (0, False, 2)
+    assert last["train/critic/values_mean"] == pytest.approx(last["train/critic/returns_mean"], abs=0.15)
+    assert last["train/critic/values_mean"] > 0.15
+
+
+@pytest.mark.slow
+def test_an_offline_lora_run_verifies_and_its_adapter_is_its_model(train, toy):
+    run_dir, ids = train("dpo"), torch.arange(6, 20)[None]
+    merged, base = (AutoModelForCausalLM.from_pretrained(path) for path in (run_dir / "model", toy["model"]["name"]))
+    assert not torch.allclose(merged(ids).logits, base(ids).logits, atol=1e-2)
+    torch.testing.assert_close(PeftModel.from_pretrained(base, run_dir / "adapter")(ids).logits, merged(ids).logits)
+    assert pipelines.verify(run_dir).items() >= {"faults": [], "replayed_step": STEPS}.items()
+    with pytest.raises(InputError, match=r"model\.lora\.rank cannot change"):
+        pipelines.fork(run_dir, "model.lora.rank=8", at_step=8)
+
+
+@pytest.mark.algorithms
+def test_a_trained_reward_model_serves_as_an_environment(train, toy, tmp_path):
+    environment = {"type": "reward_model", "model": str(train("reward_model") / "model")}
+    pipelines.train(toy | {"environment": environment}, f"train.steps={STEPS}", run_dir=tmp_path)
+    early, late = (read_lines(tmp_path / f"rollouts/step-{step:06d}.jsonl") for step in (1, STEPS))
+    # The pairs preferred digits to letters.
+    before, after = (sum(char in "17" for row in rows for char in row["completion"]) for rows in (early, late))
+    assert after > 3 * before
+
+
+@pytest.mark.algorithms
+def test_an_edited_loss_is_another_run(train, toy, folder):
+    run_dir = train("own")
+    recipe, overrides = family_recipe("own", toy, folder)
+    (folder / "own.py").write_text(f"{OWN_CODE}# Edited.\n")
+    with pytest.raises(InputError, match="the loss code differs"):
+        pipelines.train(recipe, *overrides, run_dir=run_dir)
+    with pytest.raises(InputError, match="has been edited"):
+        pipelines.fork(run_dir, at_step=10)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pawl import pipelines
+from pawl.cli.check_report import report_lines
 from pawl.cli.progress import ProgressPrinter
 from pawl.components.errors import PawlError
 from pawl.components.storage.branching import as_ranges
@@ -68,13 +69,7 @@ def check(arguments: Namespace) -> None:
     if arguments.json:
         print(json.dumps(result, indent=2, default=str))
         return
-    if data := result.get("data"):
-        print(f"Model:       {result['recipe']['model']['name']}")
-        print(f"Training:    {data['train_rows']} rows, {data['train_tokens']} prompt tokens, {result['steps']} steps")
-        print(f"Validation:  {data['validation_rows']} rows")
-        print(f"Longest prompt: {data['longest_prompt']} tokens. The first, as the model reads it:")
-        print(f"\n{data['first_prompt']}\n", *result["notes"], sep="\n")
-    print(f"{arguments.recipe} is valid.")
+    print(*report_lines(result), f"{arguments.recipe} is valid.", sep="\n")
 
 
 def score(arguments: Namespace) -> None:

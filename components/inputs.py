@@ -2,15 +2,17 @@
 
 import sys
 from dataclasses import dataclass
+from typing import Any
 
-from pawl.components.data.prompts import PromptSet, scan_prompts
+from pawl.components.data.assembly import build_datasets, open_tables, rows_digest
+from pawl.components.data.dataset import Dataset
+from pawl.components.data.findings import note_on_stopping, notes_on
 from pawl.components.data.rendering import Renderer
-from pawl.components.data.tables import RepositoryReader, open_table
-from pawl.components.environments.grader import Grader
+from pawl.components.data.tables import RepositoryReader
+from pawl.components.environments import identity
 from pawl.components.errors import InputError
 from pawl.components.handles import Progress
 from pawl.components.models.files import ModelInfo, inspect_model
-from pawl.components.recipe.data import PythonSettings
 from pawl.components.recipe.rules import idle_settings
 from pawl.components.recipe.schema import Recipe
 from pawl.components.rollout import RolloutSpec
@@ -21,14 +23,22 @@ from pawl.components.seeds import derive_seed
 class Inputs:
     recipe: Recipe
     model: ModelInfo
-    train: PromptSet
-    validation: PromptSet | None
-    reward_code: str | None  # A hash of the user's reward file and the modules beside it that it imports.
+    train: Dataset
+    validation: Dataset | None
+    reward_code: str | None  # A hash of the user's reward files, the modules that they import, and reward models.
 
     @property
-    def reward_name(self) -> str:
-        environment = self.recipe.environment
-        return environment.function.rpartition(":")[2] if isinstance(environment, PythonSettings) else environment.type
+    def tokenizer(self) -> Any:
+        return self.train.renderer.tokenizer
+
+    @property
+    def reward_name(self) -> str | None:
+        return identity.reward_name(self.recipe) if self.recipe.on_policy else None
+
+    @property
+    def reward_key(self) -> str | None:
+        """A hash of all that decides the grade of a sample."""
+        return identity.reward_key(self.recipe, self.reward_code) if self.recipe.on_policy else None
 
     def draw_limit(self) -> int:
         epochs = self.recipe.train.epochs
@@ -60,39 +70,33 @@ class Inputs:
 
     def notes(self) -> list[str]:
         """What the user should know about idle settings and rows that do not fit as they are."""
-        notes, limit = list(idle_settings(self.recipe)), f"model.max_length ({self.model.max_length})"
-        for prompts in filter(None, (self.train, self.validation)):
-            if prompts.overlong:
-                first = prompts.table.where(prompts.overlong[0])
-                notes.append(f"Dropped {len(prompts.overlong)} rows whose prompt cannot fit {limit}. First: {first}")
-            if prompts.num_cramped:
-                notes.append(
-                    f"{prompts.table.name}: in {prompts.num_cramped} rows, {limit} leaves the completion "
-                    "less room than max_new_tokens"
-                )
+        notes = [*idle_settings(self.recipe), *notes_on(self.train)]
+        if self.validation:
+            notes += notes_on(self.validation)
+        if self.recipe.algorithm.type in ("sft", "dpo"):
+            notes += note_on_stopping(self.train, self.model.stop_token_ids)
         return notes
 
 
 def open_inputs(recipe: Recipe, read_repository: RepositoryReader | None = None) -> Inputs:
     """The cheap checks come first, so that a mistyped file name is reported at once."""
-    data, new_tokens = recipe.data, recipe.rollout.max_new_tokens
-    train_table = open_table(data.train, False, read_repository)
-    validation_table = open_table(data.validation, True, read_repository) if data.validation else None
-    with Grader(recipe) as grader:
-        reward_code = grader.code_digest
+    tables = open_tables(recipe.data, "train", read_repository) | open_tables(
+        recipe.data, "validation", read_repository
+    )
+    reward_code = identity.reward_code(recipe) if recipe.on_policy else None
     model, tokenizer = inspect_model(recipe.model)
     for token_id in recipe.rollout.stop_token_ids:
         if not 0 <= token_id < model.vocab_size:
             raise InputError(f"rollout.stop_token_ids: {token_id} is not among the model's {model.vocab_size} tokens")
 
-    renderer = Renderer(tokenizer, data, recipe.model.chat_template_kwargs)
-    train = scan_prompts(train_table, recipe, renderer, model.max_length, new_tokens)
+    train, validation = build_datasets(recipe, tables, model, Renderer(tokenizer, recipe.model.chat_template_kwargs))
     # Added tokens beyond the model's vocabulary are common, and harmless unless the template uses them.
-    highest = max(tokenizer.vocab_size - 1, *train.draw([0])[0].token_ids)
+    highest = max(tokenizer.vocab_size - 1, *(sequence.ids.max() for sequence in train.first().sequences))
     if highest >= model.vocab_size:
         raise InputError(f"model.tokenizer: it gives id {highest}, but the model has only {model.vocab_size} tokens")
-    validation = None
-    if validation_table is not None:
-        new_tokens, max_rows = recipe.validation.max_new_tokens or new_tokens, recipe.validation.max_rows
-        validation = scan_prompts(validation_table, recipe, renderer, model.max_length, new_tokens, max_rows)
     return Inputs(recipe, model, train, validation, reward_code)
+
+
+def training_rows_digest(recipe: Recipe, read_repository: RepositoryReader | None = None) -> str:
+    """What `open_inputs(recipe).train.digest()` gives, without opening a model."""
+    return rows_digest(recipe.data, open_tables(recipe.data, "train", read_repository), "train")

@@ -26,6 +26,7 @@ class Prompt:
     text: str
     row: Row
     token_ids: tuple[int, ...]
+    source: str = "train"  # Its dataset's place in the recipe's `data`: `train`, `validation`, `train.1`...
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """Rows from a file in a DVC or Git repository, at a revision."""
 
 import tempfile
-from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from pawl.components.data.tables import Table, read_table
+from pawl.components.data.columns import Columns
+from pawl.components.data.spool import Table
+from pawl.components.data.tables import read_file
 from pawl.components.errors import InputError, brief
 from pawl.components.recipe.data import DataSource
-from pawl.components.storage.files import hash_file
 
 
 def read_repository(source: DataSource) -> Table:
@@ -29,8 +29,4 @@ def read_repository(source: DataSource) -> Table:
         if not copy.is_file():
             raise InputError(f"{name}: is a folder, not a file")
         origin = {"repo": source.repo, "path": source.path, "revision": revision, "commit": commit}
-        origin |= {"md5": details.get("md5"), "sha256": hash_file(copy)}
-        try:
-            return replace(read_table(copy), name=name, origin=origin)
-        except InputError as error:
-            raise InputError(str(error).replace(str(copy), name)) from None
+        return Table(name, [read_file(copy, name, origin | {"md5": details.get("md5")}, Columns.of(source))])

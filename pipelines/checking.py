@@ -5,6 +5,9 @@ import shutil
 import sys
 from typing import Any
 
+import numpy as np
+
+from pawl.components.data.findings import census, first_example
 from pawl.components.errors import InputError
 from pawl.components.handles import Progress
 from pawl.components.inputs import Inputs, open_inputs
@@ -25,17 +28,30 @@ def check(recipe: RecipeSource, *overrides: str, recipe_only: bool = False) -> d
         return {"recipe": as_mapping(resolved)}
     prepare_environment()
     inputs = checked_inputs(resolved)
-    lengths = [len(inputs.train.draw([draw])[0].token_ids) for draw in range(len(inputs.train))]
-    data = {
-        "train_rows": len(inputs.train),
-        "validation_rows": len(inputs.validation or ()),
-        "train_tokens": sum(lengths),
-        "longest_prompt": max(lengths),
-        "dropped_rows": sum(len(prompts.overlong) for prompts in (inputs.train, inputs.validation) if prompts),
-        "first_prompt": inputs.train.renderer.text(inputs.train.columns.messages(inputs.train.draw([0])[0].row)),
-    }
     steps = inputs.total_steps(Progress())
-    return {"recipe": as_mapping(resolved), "data": data, "steps": steps, "notes": inputs.notes()}
+    return {"recipe": as_mapping(resolved), "data": _data_figures(inputs), "steps": steps, "notes": inputs.notes()}
+
+
+def _data_figures(inputs: Inputs) -> dict[str, Any]:
+    train, held_out = census(inputs.train), census(inputs.validation) if inputs.validation else None
+    both, shares = [train, held_out] if held_out else [train], inputs.train.shares()
+    return {
+        "train_rows": len(train.lengths),
+        "validation_rows": len(held_out.lengths) if held_out else 0,
+        "train_tokens": train.tokens,
+        "trained_tokens": train.trained_tokens,
+        "lengths": train.length_figures(),
+        "duplicate_rows": train.duplicates,
+        "overlap_rows": int(np.isin(held_out.prompt_hashes, train.prompt_hashes).sum()) if held_out else 0,
+        "dropped_rows": sum(counted.overlong for counted in both),
+        "shortened_rows": sum(counted.shortened for counted in both),
+        "malformed_rows": sum(counted.malformed for counted in both),
+        "sources": [
+            {"name": part.table.name, "rows": train.by_source[part.source], "share": shares[part.source]}
+            for part in inputs.train.parts
+        ],
+        "example": first_example(inputs.train),
+    }
 
 
 def checked_inputs(recipe: Recipe) -> Inputs:

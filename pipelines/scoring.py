@@ -5,12 +5,15 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from pawl.components.data.columns import Columns
-from pawl.components.data.tables import Table, read_table
+from pawl.components.data.columns import Columns, optional
+from pawl.components.data.shapes import has_prompt, read_answer, read_prompt
+from pawl.components.data.spool import Table
+from pawl.components.data.tables import read_table
 from pawl.components.environments.base import Attempt
 from pawl.components.environments.grader import Grader
 from pawl.components.errors import InputError
-from pawl.components.recipe.data import MathSettings
+from pawl.components.recipe.data import EnvironmentSettings
+from pawl.components.recipe.data_rules import environments
 from pawl.components.recipe.schema import Recipe
 from pawl.components.records import Row
 from pawl.pipelines.recipe_source import RecipeSource, resolve_recipe
@@ -24,8 +27,14 @@ def score(recipe: RecipeSource, file: str | os.PathLike[str], *overrides: str) -
 
 
 def scored_rows(recipe: RecipeSource, file: str | os.PathLike[str], overrides: Sequence[str]) -> Iterator[Row]:
-    resolved, table = resolve_recipe(recipe, overrides), read_table(Path(file))
-    attempts = iter([_attempt(resolved, table, index) for index in range(len(table))])
+    resolved = resolve_recipe(recipe, overrides)
+    if not resolved.on_policy:
+        raise InputError(f"algorithm.type {resolved.algorithm.type} has no reward to score with")
+    sources = resolved.data.sources()
+    table = read_table(Path(file), Columns.of(next(iter(sources.values()))))
+    for _ in _attempts(resolved, table):  # Every row is checked before the first is graded.
+        pass
+    attempts = _attempts(resolved, table)
     with Grader(resolved) as grader:
         while some := list(islice(attempts, _ROWS_AT_ONCE)):
             for attempt, grade in zip(some, grader.grade(some), strict=True):
@@ -35,13 +44,30 @@ def scored_rows(recipe: RecipeSource, file: str | os.PathLike[str], overrides: S
                 yield row | {"reward": grade.reward} | {key: value for key, value in extras.items() if value}
 
 
-def _attempt(recipe: Recipe, table: Table, index: int) -> Attempt:
-    row, columns = table[index], Columns(recipe.data.prompt_key, recipe.data.answer_key)
-    try:
-        if not isinstance(row.get("completion"), str):
-            raise ValueError('the row needs text as its "completion"')
-        if isinstance(recipe.environment, MathSettings):
-            columns.answer(row)
-        return Attempt(columns.prompt_text(row) if columns.has_prompt(row) else "", row["completion"], row)
-    except ValueError as error:
-        raise InputError(f"{table.where(index)}: {error}") from None
+def _attempts(recipe: Recipe, table: Table) -> Iterator[Attempt]:
+    """Rows are read and graded like the training rows. In a mixture, a row's `source` says which of them."""
+    sources, graded_by = recipe.data.sources(), environments(recipe)
+    first, *others = recipe.data.sources("train")
+    is_mixed = any(
+        (graded_by[x], sources[x].row_settings()) != (graded_by[first], sources[first].row_settings()) for x in others
+    )
+    for index, row in enumerate(table):
+        try:
+            source = row.get("source") if is_mixed else first
+            if not isinstance(source, str) or source not in sources:
+                raise ValueError(
+                    f'the recipe\'s datasets are graded differently, so the row needs a "source": {" or ".join(sources)}'
+                )
+            yield _attempt(row, source, Columns.of(sources[source]), graded_by[source])
+        except ValueError as error:
+            raise InputError(f"{table.where(index)}: {error}") from None
+
+
+def _attempt(row: Row, source: str, columns: Columns, environment: EnvironmentSettings) -> Attempt:
+    completion = optional(row, ("completion",))
+    if not isinstance(completion, str):
+        raise ValueError('the row needs text as its "completion"')
+    if environment.type == "math":
+        read_answer(row, columns)
+    needs_prompt = environment.type == "reward_model" or has_prompt(row, columns)
+    return Attempt(read_prompt(row, columns).prompt_text() if needs_prompt else "", completion, row, source)

@@ -1,1 +1,1 @@
-"""From files of rows to the prompts of each step."""
+"""From files of rows to the prompts and examples of each step."""

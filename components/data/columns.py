@@ -1,17 +1,24 @@
-"""Finding a row's prompt and answer. Faults are `ValueError`s, to which the caller adds the row's place."""
+"""Finding a row's columns. Faults are `ValueError`s, to which the caller adds the row's place."""
 
-import math
-from dataclasses import dataclass
-from decimal import Decimal
+import re
+from dataclasses import astuple, dataclass
+from functools import lru_cache
 from typing import Any
 
+from pawl.components.recipe.data import RowSettings
 from pawl.components.records import Row
 
-Message = dict[str, Any]
+Names = tuple[str, ...]
 
-_PROMPT_NAMES = ("prompt", "question", "problem", "input", "query", "instruction", "messages")
+CONVERSATION: Names = ("messages", "conversations", "conversation")
+PROMPT: Names = ("prompt", "question", "problem", "input", "query", "instruction", *CONVERSATION)
+COMPLETION: Names = ("completion", "response", "output", "answer", "solution", "target")
+CHOSEN: Names = ("chosen", "chosen_response", "response_chosen")
+REJECTED: Names = ("rejected", "rejected_response", "response_rejected")
+SYSTEM: Names = ("system", "system_prompt")
 # By preference: where a dataset has both, `solution` is the working and `answer` the result.
-_ANSWER_NAMES = (("answer", "ground_truth", "expected_answer", "final_answer"), ("solution", "output", "target"))
+RESULT: Names = ("answer", "ground_truth", "expected_answer", "final_answer")
+WORKING: Names = ("solution", "output", "target", "response")
 
 
 @dataclass(frozen=True)
@@ -20,60 +27,58 @@ class Columns:
 
     prompt_key: str | None = None
     answer_key: str | None = None
+    chosen_key: str | None = None
+    rejected_key: str | None = None
 
-    def messages(self, row: Row) -> list[Message]:
-        """The conversation that the model continues. A final assistant turn is the answer and is left out."""
-        messages = self._conversation(row)
-        if messages[-1]["role"] == "assistant":
-            messages = messages[:-1]
-        if not any(message["role"] == "user" and message["content"].strip() for message in messages):
-            raise ValueError("the prompt is empty")
-        return messages
+    @classmethod
+    def of(cls, settings: RowSettings) -> "Columns":
+        return cls(settings.prompt_key, settings.answer_key, settings.chosen_key, settings.rejected_key)
 
-    def prompt_text(self, row: Row) -> str:
-        """The last user message, as written."""
-        return next(message["content"] for message in reversed(self.messages(row)) if message["role"] == "user")
-
-    def has_prompt(self, row: Row) -> bool:
-        return self.prompt_key in row if self.prompt_key else bool(_matches(row, _PROMPT_NAMES))
-
-    def answer(self, row: Row) -> str:
-        names = next((names for names in _ANSWER_NAMES if _matches(row, names)), None)
-        if not self.answer_key and not names and self.has_prompt(row):
-            last = self._conversation(row)[-1]
-            if last["role"] == "assistant" and last["content"].strip():
-                return last["content"]
-        key = _find(row, self.answer_key, names or _ANSWER_NAMES[0], "answer")
-        value = row[key]
-        if type(value) is int or (type(value) is float and math.isfinite(value)):
-            return format(Decimal(str(value)), "f")
-        if not isinstance(value, str) or not value.strip():
-            raise ValueError(f"{key!r} must be a number or text that is not empty, not {value!r:.60}")
-        return value
-
-    def _conversation(self, row: Row) -> list[Message]:
-        key = _find(row, self.prompt_key, _PROMPT_NAMES, "prompt")
-        value = row[key]
-        if isinstance(value, str):
-            return [{"role": "user", "content": value}]
-        if isinstance(value, list) and value and all(_is_message(item) for item in value):
-            return value
-        raise ValueError(f'{key!r} must be text, or messages that each have text as "role" and "content"')
+    def known_names(self) -> set[str]:
+        given = (plain_name(name) for name in astuple(self) if name)
+        return {*given, *PROMPT, *COMPLETION, *CHOSEN, *REJECTED, *RESULT, *WORKING, "text"}
 
 
-def _is_message(item: object) -> bool:
-    return isinstance(item, dict) and all(isinstance(item.get(part), str) for part in ("role", "content"))
+@lru_cache(maxsize=4096)
+def plain_name(column: str) -> str:
+    return re.sub(r"[\s_-]+", "_", column.strip().lower())
 
 
-def _matches(row: Row, names: tuple[str, ...]) -> list[str]:
-    return [key for key in row if key.strip().lower() in names]
+def matches(row: Row, names: Names) -> list[str]:
+    """The row's columns with one of these names. Tables that mix shapes fill the gaps with nulls, which give way."""
+    found = _matching(tuple(row), names)
+    return found if len(found) < 2 else [key for key in found if row[key] is not None] or found[:1]
 
 
-def _find(row: Row, given: str | None, names: tuple[str, ...], role: str) -> str:
-    found = [key for key in row if key == given] if given else _matches(row, names)
-    if len(found) > 1:
+def optional(row: Row, names: Names) -> Any:
+    """The value of a column that a row may lack."""
+    found = matches(row, names)
+    return row[found[0]] if found else None
+
+
+def nested(row: Row, dotted: str) -> Any:
+    """The value at a path such as `extra_info.answer`, or None."""
+    value: Any = row
+    for name in dotted.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def find(row: Row, given: str | None, names: Names, role: str) -> tuple[str, Any]:
+    """The name and value of the one column that plays this role."""
+    if given and given in row:
+        return given, row[given]
+    found = matches(row, (plain_name(given),) if given else names)
+    if len(found) == 1:
+        return found[0], row[found[0]]
+    if found:
         raise ValueError(f"the {role} could be {' or '.join(map(repr, found))}; choose with data.{role}_key")
-    if not found:
-        wanted = f"column {given!r} (data.{role}_key)" if given else f"{role} column; name it with data.{role}_key"
-        raise ValueError(f"no {wanted}. The row has: {', '.join(row) or 'nothing'}")
-    return found[0]
+    if given and (value := nested(row, given)) is not None:
+        return given, value
+    wanted = f"column {given!r} (data.{role}_key)" if given else f"{role} column; name it with data.{role}_key"
+    raise ValueError(f"no {wanted}. The row has: {', '.join(row)[:300] or 'nothing'}")
+
+
+@lru_cache(maxsize=1024)
+def _matching(keys: Names, names: Names) -> list[str]:
+    return [key for key in keys if plain_name(key) in names]

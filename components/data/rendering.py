@@ -1,4 +1,4 @@
-"""From a conversation to the token ids that the model continues."""
+"""From a conversation to the text and the token ids that the model reads."""
 
 import re
 from pathlib import Path
@@ -6,10 +6,9 @@ from typing import Any
 
 import jinja2
 
-from pawl.components.data.columns import Message
+from pawl.components.data.messages import Conversation
 from pawl.components.data.text import read_text
 from pawl.components.errors import InputError, brief
-from pawl.components.recipe.data import DataSettings
 from pawl.components.recipe.schema import ModelSettings
 
 
@@ -27,33 +26,62 @@ def apply_template_setting(tokenizer: Any, settings: ModelSettings) -> None:
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, data: DataSettings, template_kwargs: dict[str, Any]) -> None:
+    """Faults are `ValueError`s."""
+
+    def __init__(self, tokenizer: Any, template_kwargs: dict[str, Any]) -> None:
         self.tokenizer = tokenizer
-        self._data = data
         self._template_kwargs = template_kwargs
-        # A template writes its own special tokens. Plain text gets those that the tokenizer puts before it, and
-        # none of those that it puts after, which would tell the model that the text is over.
-        self._opening: list[int] = []
-        if not tokenizer.chat_template:
-            marked, bare = (tokenizer.encode("a", add_special_tokens=flag) for flag in (True, False))
-            self._opening = marked[: marked.index(bare[0])] if bare else []
+        marked, bare = (tokenizer.encode("a", add_special_tokens=flag) for flag in (True, False))
+        self._opening: list[int] = marked[: marked.index(bare[0])] if bare else []
 
-    def text(self, messages: list[Message]) -> str:
-        messages = list(messages)
-        if self._data.prompt_template is not None:
-            last = max(index for index, message in enumerate(messages) if message["role"] == "user")
-            content = self._data.prompt_template.replace("{prompt}", messages[last]["content"])
-            messages[last] = messages[last] | {"content": content}
-        if self._data.system_prompt is not None and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self._data.system_prompt})
-        if not self.tokenizer.chat_template:
-            return "\n\n".join(message["content"] for message in messages)
+    def is_plain(self, conversation: Conversation) -> bool:
+        return conversation.is_text or not self.tokenizer.chat_template
+
+    def text(self, conversation: Conversation, to_continue: bool = False) -> str:
+        """With `to_continue`, it ends where the assistant's next turn begins."""
+        is_plain = self.is_plain(conversation)
+        calls = any("tool_calls" in message for message in conversation.messages)
+        for name, is_used in (("tools", conversation.tools), ("tool_calls", calls)):
+            if is_used and (is_plain or name not in str(self.tokenizer.chat_template)):
+                raise ValueError(f"it has {name}, which the model's chat template leaves out; see model.chat_template")
+        if is_plain:
+            return "".join(before + own for before, own in self.plain_turns(conversation))
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **self._template_kwargs
+            text = self.tokenizer.apply_chat_template(
+                conversation.messages,
+                tools=conversation.tools,
+                tokenize=False,
+                add_generation_prompt=to_continue,
+                **self._template_kwargs,
             )
-        except (jinja2.TemplateError, TypeError) as error:
+        except (jinja2.TemplateError, TypeError, LookupError) as error:
             raise ValueError(f"the chat template fails on it ({brief(error)})") from None
+        if not text.strip():
+            raise ValueError("the chat template renders it as nothing; a template reads `messages`")
+        return text
 
-    def encode(self, text: str) -> tuple[int, ...]:
-        return (*self._opening, *self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+    def plain_turns(self, conversation: Conversation) -> list[tuple[str, str]]:
+        """Without a template: what parts each turn from the one before, and its text. An answer just carries on."""
+        end = self.tokenizer.eos_token or ""
+        return [
+            ("", turn["content"].removesuffix(end) + end)
+            if turn["role"] == "assistant"
+            else ("\n\n" if index else "", turn["content"])
+            for index, turn in enumerate(conversation.messages)
+        ]
+
+    def opening(self, conversation: Conversation, token_ids: list[int]) -> list[int]:
+        """What goes before the ids of the conversation's text.
+
+        A template writes its own special tokens. Plain text gets those that the tokenizer puts before it, and none
+        of those that it puts after, which would tell the model that the text is over.
+        """
+        is_needed = self.is_plain(conversation) and token_ids[: len(self._opening)] != self._opening
+        return self._opening if is_needed else []
+
+    def token_ids(self, conversation: Conversation, to_continue: bool = False) -> list[int]:
+        token_ids = self.encode(self.text(conversation, to_continue))
+        return self.opening(conversation, token_ids) + token_ids
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

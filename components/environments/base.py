@@ -12,6 +12,7 @@ class Attempt:
     prompt: str
     completion: str
     row: Row
+    source: str = "train"  # As in `Prompt`.
 
 
 class Environment(Protocol):

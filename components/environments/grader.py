@@ -1,32 +1,27 @@
-"""An environment in a child process, so that a hang or a crash costs one grading and nothing else."""
+"""Grading a recipe's samples, each by its dataset's environment."""
 
-import contextlib
-import os
-import signal
-import socket
-import subprocess
-import sys
 from collections.abc import Sequence
-from multiprocessing.connection import Connection
+from contextlib import ExitStack
+from dataclasses import replace
 
 from pawl.components.environments.base import Attempt
-from pawl.components.environments.user_function import timed_out
-from pawl.components.errors import InputError, PawlError
+from pawl.components.environments.identity import combined_code, distinct_environments, environment_name
+from pawl.components.environments.isolation import EDITED, IsolatedEnvironment
+from pawl.components.errors import PawlError
+from pawl.components.recipe.data_rules import environments
 from pawl.components.recipe.schema import Recipe
 from pawl.components.records import Annotation, Grade, Group, samples_of
 
-_START_SECONDS = 600
-_BATCH_SIZE = 64
-_TRIES = 3  # A process may be killed from outside. One that dies every time is killed by its input.
-_BATCH_GRACE_SECONDS = 1  # Lets an async function time its own calls out one by one first.
-
 
 class Grader:
-    """Not for several threads at once. Time spent starting the process does not count against a deadline."""
+    """Has a process for each environment. Not for several threads at once."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self.code_digest = self._start()
+        self._settings = environments(recipe)
+        with ExitStack() as stack:
+            self._running = [stack.enter_context(IsolatedEnvironment(recipe, x)) for x in distinct_environments(recipe)]
+            self._stack = stack.pop_all()
+        self.code_digest = combined_code(recipe, [environment.code_digest for environment in self._running])
 
     def __enter__(self) -> "Grader":
         return self
@@ -35,71 +30,34 @@ class Grader:
         self.close()
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
-        """Exactly one grade for each attempt, in order, whatever the environment does."""
-        size = _BATCH_SIZE if self._batched else 1
-        calls = (attempts[start : start + size] for start in range(0, len(attempts), size))
-        return [grade for call in calls for grade in self._call(call)]
+        """Exactly one grade for each attempt, in order, whatever the environments do."""
+        if unknown := {attempt.source for attempt in attempts} - set(self._settings):
+            raise PawlError(f"These samples are from data.{min(unknown)}, which the recipe no longer has.")
+        grades: dict[int, Grade] = {}
+        for environment in self._running:
+            own = [index for index, x in enumerate(attempts) if self._settings[x.source] == environment.settings]
+            for index, grade in zip(own, environment.grade([attempts[index] for index in own]), strict=True):
+                # Beside other environments a plain reward is a component too, or it would be lost where they count.
+                if len(self._running) > 1 and not grade.components and grade.error is None:
+                    grade = replace(grade, components={environment_name(environment.settings): grade.reward})
+                grades[index] = grade
+        return [grades[index] for index in range(len(attempts))]
 
     def annotate(self, groups: Sequence[Group]) -> dict[str, Annotation]:
         """A grade for each sample, by its id."""
-        grades = self.grade([Attempt(g.prompt.text, s.completion, g.prompt.row) for g in groups for s in g.samples])
-        exclude = self._recipe.environment.on_error == "exclude"
-        return {
-            sample.id: Annotation(grade=grade, weight=0.0 if grade.error and exclude else None)
-            for sample, grade in zip(samples_of(groups), grades, strict=True)
-        }
+        attempts = [
+            Attempt(g.prompt.text, s.completion, g.prompt.row, g.prompt.source) for g in groups for s in g.samples
+        ]
+        notes = {}
+        for sample, attempt, grade in zip(samples_of(groups), attempts, self.grade(attempts), strict=True):
+            exclude = grade.error and self._settings[attempt.source].on_error == "exclude"
+            notes[sample.id] = Annotation(grade=grade, weight=0.0 if exclude else None)
+        return notes
 
     def require_code(self, digest: str | None) -> None:
         if digest != self.code_digest:
             self.close()
-            raise PawlError("The reward file was edited while in use. Run the same command to go on with it.")
+            raise PawlError(EDITED)
 
     def close(self) -> None:
-        self._connection.close()
-        if self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # With whatever the environment started.
-            self._process.wait()
-
-    def _call(self, attempts: Sequence[Attempt]) -> list[Grade]:
-        timeout = self._recipe.environment.timeout
-        for _ in range(_TRIES):
-            if self._connection.closed or self._connection.poll():  # Between calls, anything to read means it died.
-                self.close()
-                self.require_code(self._start())
-            try:
-                self._connection.send(attempts)
-                if self._connection.poll(timeout + _BATCH_GRACE_SECONDS * self._batched):
-                    return self._connection.recv()
-                self.close()
-                return [timed_out(timeout)] * len(attempts)
-            except (EOFError, OSError):
-                self.close()
-        return [Grade(error=f"the grader process died with status {self._process.returncode}")] * len(attempts)
-
-    def _start(self, tries: int = _TRIES) -> str | None:
-        """Returns a hash of the user's code, if the environment runs any."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "pawl.components.environments.grader_process", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # What a reward function prints must not end up among results on standard output.
-                process_group=0,
-            )
-        self._connection = Connection(ours.detach())
-        try:
-            self._connection.send(self._recipe)
-            reply = self._connection.recv() if self._connection.poll(_START_SECONDS) else "loading it does not end"
-        except (EOFError, OSError):
-            if tries > 1:
-                self.close()
-                return self._start(tries - 1)
-            reply = "its process died while loading it"
-        if isinstance(reply, str):
-            self.close()
-            environment = self._recipe.environment
-            raise InputError(f"environment {getattr(environment, 'function', environment.type)}: {reply}")
-        self._batched: bool = reply["batched"]
-        return reply["code_digest"]
+        self._stack.close()

@@ -1,4 +1,4 @@
-"""The child side of `Grader`: load the environment, then grade until the parent goes away."""
+"""The child side of `IsolatedEnvironment`: load the environment, then grade until the parent goes away."""
 
 import contextlib
 import math
@@ -15,27 +15,33 @@ from pawl.components.data.columns import Columns
 from pawl.components.environments.base import Environment
 from pawl.components.environments.user_function import FunctionEnvironment
 from pawl.components.errors import InputError, brief
-from pawl.components.recipe.data import PythonSettings
+from pawl.components.recipe.data import EnvironmentSettings, PythonSettings, ScorerSettings
 from pawl.components.recipe.schema import Recipe
 from pawl.components.records import Grade
 
 _ORPHAN_GRACE_SECONDS = 5
 
 
-def build_environment(recipe: Recipe) -> tuple[Environment, str | None]:
-    """The environment, and a hash of the user's code if it runs any."""
-    if isinstance(recipe.environment, PythonSettings):
-        environment = FunctionEnvironment(recipe.environment.function, recipe.environment.timeout)
-        return environment, environment.code_digest
+def build_environment(recipe: Recipe, settings: EnvironmentSettings) -> tuple[Environment, str | None]:
+    """The environment, and a hash of the user's code or reward model if it has one."""
+    if isinstance(settings, PythonSettings):
+        function = FunctionEnvironment(settings.function, settings.timeout)
+        return function, function.code_digest
+    sources = recipe.data.sources()
+    if isinstance(settings, ScorerSettings):
+        from pawl.components.environments.scorer import ScorerEnvironment  # Only this one needs torch.
+
+        scorer = ScorerEnvironment(settings, sources, may_use_gpu=recipe.resources.gpus_per_node != 0)
+        return scorer, scorer.code_digest
     from pawl.components.environments.maths import MathEnvironment  # Importing sympy takes a second.
 
-    return MathEnvironment(Columns(recipe.data.prompt_key, recipe.data.answer_key)), None
+    return MathEnvironment({place: Columns.of(source) for place, source in sources.items()}), None
 
 
 def serve(connection: Connection) -> None:
-    recipe = connection.recv()
+    recipe, settings = connection.recv()
     try:
-        environment, code_digest = build_environment(recipe)
+        environment, code_digest = build_environment(recipe, settings)
     except Exception as error:
         connection.send(str(error) if isinstance(error, InputError) else _located(error))
         return
@@ -43,7 +49,7 @@ def serve(connection: Connection) -> None:
     while True:
         attempts = connection.recv()
         # If the parent is killed while a grading holds the interpreter lock, the kernel ends this process.
-        signal.alarm(math.ceil(recipe.environment.timeout) + _ORPHAN_GRACE_SECONDS)
+        signal.alarm(math.ceil(settings.timeout) + _ORPHAN_GRACE_SECONDS)
         try:
             grades = environment.grade(attempts)
         except (Exception, SystemExit) as error:

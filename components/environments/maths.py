@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,6 +10,7 @@ from latex2sympy2_extended.antlr_parser import PSParser
 from math_verify import LatexExtractionConfig, parse, verify
 
 from pawl.components.data.columns import Columns
+from pawl.components.data.shapes import read_answer
 from pawl.components.environments.base import Attempt
 from pawl.components.environments.final_answer import expected_answer, final_answer
 from pawl.components.records import Grade
@@ -29,7 +30,8 @@ _WORKED_SUM = re.compile(r"[^A-Za-z<>]+=[^A-Za-z=]+")
 class MathEnvironment:
     batched = False
 
-    def __init__(self, columns: Columns) -> None:
+    def __init__(self, columns: Mapping[str, Columns]) -> None:
+        """`columns` has those of each dataset, by its place in the recipe."""
         self._columns = columns
         _equal("1", "2/2")  # Loads the grammar now, which would otherwise count against the first deadline.
 
@@ -37,7 +39,8 @@ class MathEnvironment:
         return [self._grade(attempt) for attempt in attempts]
 
     def _grade(self, attempt: Attempt) -> Grade:
-        expected, given = expected_answer(self._columns.answer(attempt.row)), final_answer(attempt.completion)
+        answer = read_answer(attempt.row, self._columns[attempt.source])
+        expected, given = expected_answer(answer), final_answer(attempt.completion)
         if expected is None:
             return Grade(error="the row's answer holds no final answer")
         return Grade(float(given is not None and _equal(expected, given)))

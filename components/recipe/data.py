@@ -1,31 +1,11 @@
 """The recipe's keys for rows and their rewards."""
 
-from dataclasses import MISSING, dataclass
-from typing import Literal
+from dataclasses import MISSING, dataclass, fields, replace
+from typing import Any, Literal
 
 from pawl.components.recipe.section import Section, key
 
-
-@dataclass(frozen=True, kw_only=True)
-class DataSource(Section):
-    name: str | None = key(None, "A JSONL or JSON file, a Hub dataset id, or `word-problems`.", path=True, min_length=1)
-    subset: str | None = key(None, "The Hub dataset's configuration.")
-    split: str | None = key(None, "Of a Hub or built-in dataset. Unset: `train`; for validation, a held-out split.")
-    repo: str | None = key(None, "In place of `name`: a DVC or Git repository, as a folder or URL.", path=True)
-    path: str | None = key(None, "The file within `repo`.", min_length=1)
-    revision: str | None = key(None, "A branch, tag or commit of `repo`. Unset: its `HEAD`.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataSettings(Section):
-    train: DataSource = key(MISSING, "The training rows. Plain text stands for `{name: TEXT}`.")
-    validation: DataSource | None = key(None, "The held-out rows, in the same form. Unset: no validation.")
-    prompt_key: str | None = key(None, "The column of prompts, as text or messages. Unset: recognised by name.")
-    answer_key: str | None = key(None, "The column of answers for `math`. Unset: recognised by name.")
-    system_prompt: str | None = key(None, "Put before each prompt that has no system message of its own.")
-    prompt_template: str | None = key(None, "Text around the last user message, with `{prompt}` in its place.")
-    shuffle: bool = key(True, "Draw the rows in a new seeded order each epoch.")
-    overlong: Literal["drop", "error"] = key("drop", "What to do with a prompt that fills `model.max_length`.")
+Role = Literal["train", "validation"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,4 +28,75 @@ class PythonSettings(GradingSettings):
     function: str = key(MISSING, "`file.py:name` or `package.module:name`.", path=True)
 
 
-EnvironmentSettings = MathSettings | PythonSettings
+@dataclass(frozen=True, kw_only=True)
+class ScorerSettings(GradingSettings):
+    type: Literal["reward_model"] = key("reward_model", "Reward from a sequence classifier with one label.")
+    timeout: float = key(600.0, "Seconds that a reward model may take for 64 completions.", gt=0, le=86_400)
+    model: str = key(MISSING, "The reward model's folder or Hub id.", path=True, min_length=1)
+    revision: str | None = key(None, "Its Hub branch, tag or commit.")
+    chat_template_kwargs: dict[str, Any] = key(dict, "Arguments of its chat template, as in its training.")
+    trust_remote_code: bool = key(False, "Run Python code that comes with it.")
+    precision: Literal["auto", "float32", "bfloat16"] = key("float32", "Of its weights and computation.")
+    microbatch_tokens: int = key(4096, "Tokens per forward pass, padding included.", ge=1)
+
+
+EnvironmentSettings = MathSettings | PythonSettings | ScorerSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowSettings(Section):
+    """How rows are read. What a dataset leaves unset, it takes from `data`."""
+
+    prompt_key: str | None = key(None, "The column of prompts or conversations. Unset: recognised by name.")
+    answer_key: str | None = key(None, "The column of answers, for `math` or `sft`. Unset: recognised by name.")
+    chosen_key: str | None = key(None, "The column of preferred answers. Unset: recognised by name.")
+    rejected_key: str | None = key(None, "The column of rejected answers. Unset: recognised by name.")
+    system_prompt: str | None = key(None, "Put before each prompt that has no system message of its own.")
+    prompt_template: str | None = key(None, "Text around the last user message, with `{prompt}` in its place.")
+
+    def row_settings(self) -> dict[str, str]:
+        """Those that are set."""
+        return {field.name: value for field in fields(RowSettings) if (value := getattr(self, field.name)) is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSource(RowSettings):
+    name: str | None = key(None, "A file, folder, glob, Hub dataset id, or `word-problems`.", path=True, min_length=1)
+    subset: str | None = key(None, "The Hub dataset's configuration.")
+    split: str | None = key(None, "Of a Hub or built-in dataset. Unset: `train`; for validation, a held-out split.")
+    repo: str | None = key(None, "In place of `name`: a DVC or Git repository, as a folder or URL.", path=True)
+    path: str | None = key(None, "The file within `repo`.", min_length=1)
+    revision: str | None = key(None, "A branch, tag or commit of `repo` or of the Hub dataset. Unset: the newest.")
+    weight: float | None = key(None, "In a training mixture, its share of the draws. Unset: by its size.", gt=0)
+    environment: EnvironmentSettings | None = key(None, "Its own reward. Unset: the recipe's.", discriminator="type")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(RowSettings):
+    train: DataSource | tuple[DataSource, ...] = key(
+        MISSING, "The training rows, or a list of datasets to mix. Plain text stands for `{name: TEXT}`."
+    )
+    validation: DataSource | tuple[DataSource, ...] | None = key(None, "The held-out rows, in the same form.")
+    validation_split: float | None = key(
+        None, "In place of `validation`: hold out this share of the training rows or, from 1 up, this many.", gt=0
+    )
+    shuffle: bool = key(True, "Draw the rows in a new seeded order each epoch.")
+    overlong: Literal["drop", "truncate", "error"] = key("drop", "What to do with a row beyond `model.max_length`.")
+    malformed: Literal["error", "drop"] = key("error", "What to do with a row that lacks what the algorithm needs.")
+
+    @property
+    def has_validation(self) -> bool:
+        return self.validation is not None or self.validation_split is not None
+
+    def stated(self, role: Role) -> dict[str, DataSource]:
+        """The datasets as the recipe has them, by their place in `data`: `train`, or `train.0`, `train.1`..."""
+        given = getattr(self, role)
+        if isinstance(given, tuple):
+            return {f"{role}.{index}": source for index, source in enumerate(given)}
+        return {} if given is None else {role: given}
+
+    def sources(self, *roles: Role) -> dict[str, DataSource]:
+        """As `stated`, by default for both roles, with the settings that each dataset takes from this section."""
+        stated = (item for role in roles or ("train", "validation") for item in self.stated(role).items())
+        shared: dict[str, Any] = self.row_settings()
+        return {place: replace(source, **shared | source.row_settings()) for place, source in stated}

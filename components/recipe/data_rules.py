@@ -1,32 +1,106 @@
-"""Conflicts among the settings for rows and rewards."""
+"""What the settings for rows and rewards amount to, and the conflicts among them."""
 
+import json
 import re
 from collections.abc import Iterator
 
-from pawl.components.recipe.data import DataSource, PythonSettings
+from pawl.components.recipe.data import DataSource, EnvironmentSettings, MathSettings, PythonSettings, ScorerSettings
 from pawl.components.recipe.schema import Recipe
+from pawl.components.user_code import is_reference
+
+
+def environments(recipe: Recipe) -> dict[str, EnvironmentSettings]:
+    """What grades each dataset, by its place in `data`."""
+    return {place: source.environment or recipe.environment for place, source in recipe.data.sources().items()}
+
+
+def needs_gpu_graders(recipe: Recipe) -> bool:
+    return bool(recipe.on_policy) and any(isinstance(used, ScorerSettings) for used in environments(recipe).values())
+
+
+def learns_from_pairs(recipe: Recipe) -> bool:
+    return recipe.algorithm.type in ("dpo", "reward_model")
 
 
 def data_conflicts(recipe: Recipe) -> Iterator[str]:
-    if recipe.data.prompt_template is not None and "{prompt}" not in recipe.data.prompt_template:
-        yield "data.prompt_template must contain {prompt}"
-    if isinstance(recipe.environment, PythonSettings):
-        source, _, name = recipe.environment.function.rpartition(":")
-        if not source or not name.isidentifier():
-            yield "environment.function must look like my_rewards.py:score"
-        if recipe.data.answer_key:
-            yield "data.answer_key is for environment.type math; a reward function reads the row itself"
-    yield from _source_conflicts("data.train", recipe.data.train)
-    if recipe.data.validation:
-        yield from _source_conflicts("data.validation", recipe.data.validation)
+    data = recipe.data
+    if data.train == () or data.validation == ():
+        yield f"data.{'train' if data.train == () else 'validation'} is an empty list"
+        return
+    if data.validation and data.validation_split:
+        yield "data.validation and data.validation_split are alternatives: set one of them to null"
+    if data.validation_split and data.validation_split > 1 and data.validation_split % 1:
+        yield "data.validation_split must be a share below 1, or a whole number of rows"
+    if data.overlong == "truncate" and recipe.on_policy:
+        yield "data.overlong truncate is for sft, dpo and reward_model; a prompt that is cut asks something else"
+    yield from _environment_conflicts("environment", recipe.environment)
+    yield from _weight_conflicts(recipe)
+
+    stated = data.stated("train") | data.stated("validation")
+    for name, value in data.row_settings().items():
+        heirs = [source for source in stated.values() if name not in source.row_settings()]
+        yield from _row_setting_conflicts(recipe, "data", name, value, heirs)
+    for place, source in stated.items():
+        yield from _source_conflicts(f"data.{place}", source)
+        for name, value in source.row_settings().items():
+            yield from _row_setting_conflicts(recipe, f"data.{place}", name, value, [source])
+        if source.environment is None:
+            continue
+        yield from _environment_conflicts(f"data.{place}.environment", source.environment)
+        if not recipe.on_policy:
+            yield f"data.{place}.environment has no effect: {recipe.algorithm.type} grades nothing"
+        if source.environment.workers != 1:
+            yield f"data.{place}.environment.workers has no effect: environment.workers serve every dataset"
+    is_unused = all(source.environment for source in stated.values())
+    if is_unused and recipe.environment != MathSettings(workers=recipe.environment.workers):
+        yield "environment has no effect, except for its workers: every dataset has its own"
+
+
+def _row_setting_conflicts(
+    recipe: Recipe, section: str, name: str, value: str, users: list[DataSource]
+) -> Iterator[str]:
+    dotted = f"{section}.{name}"
+    if not users:
+        yield f"{dotted} has no effect: every dataset has its own"
+    elif name == "prompt_template" and "{prompt}" not in value:
+        yield f"{dotted} must contain {{prompt}}"
+    elif name in ("chosen_key", "rejected_key") and not learns_from_pairs(recipe):
+        yield f"{dotted} is for dpo and reward_model"
+    elif name == "answer_key" and learns_from_pairs(recipe):
+        yield f"{dotted} is not for pairs: name their columns with chosen_key and rejected_key"
+    elif name == "answer_key" and recipe.on_policy:
+        types = {(source.environment or recipe.environment).type for source in users}
+        if "math" not in types:
+            yield f"{dotted} is for environment.type math; a reward function reads the row itself"
+
+
+def _weight_conflicts(recipe: Recipe) -> Iterator[str]:
+    weighted = [source.weight is not None for source in recipe.data.stated("train").values()]
+    if weighted == [True]:
+        yield "data.train.weight has no effect on a single dataset"
+    elif any(weighted) and not all(weighted):
+        yield f"data.train.{weighted.index(False)}.weight is required: give every dataset a weight, or none"
+    for place, source in recipe.data.stated("validation").items():
+        if source.weight is not None:
+            yield f"data.{place}.weight has no effect: each held-out row counts once"
+
+
+def _environment_conflicts(name: str, environment: EnvironmentSettings) -> Iterator[str]:
+    if isinstance(environment, PythonSettings) and not is_reference(environment.function):
+        yield f"{name}.function must look like my_rewards.py:score"
+    if isinstance(environment, ScorerSettings):
+        try:
+            json.dumps(environment.chat_template_kwargs)
+        except (TypeError, ValueError):
+            yield f"{name}.chat_template_kwargs may hold only JSON values: put quotes around a date"
 
 
 def _source_conflicts(name: str, source: DataSource) -> Iterator[str]:
     if source.repo is None:
         if source.name is None:
             yield f"{name}.name is required, or else {name}.repo and path"
-        elif source.path or source.revision:
-            yield f"{name}.path and revision need {name}.repo"
+        elif source.path:
+            yield f"{name}.path needs {name}.repo"
     elif source.path is None or source.name or source.subset or source.split:
         yield f"{name}.repo needs {name}.path, and takes no name, subset or split"
     elif re.match(r"https?://[^/]*@|\w+://[^/]*:[^/]*@", source.repo):

@@ -2,15 +2,16 @@
 
 import copy
 import difflib
+import glob
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import Field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import pydantic
-import yaml
 
+from pawl.components.data.paths import is_pattern, matching_paths
 from pawl.components.data.text import read_text
 from pawl.components.errors import InputError
 from pawl.components.recipe.data import DataSource
@@ -18,23 +19,24 @@ from pawl.components.recipe.keys import alternatives, sections, tags, takes_list
 from pawl.components.recipe.presets import apply_preset
 from pawl.components.recipe.rules import conflicts
 from pawl.components.recipe.schema import Recipe
+from pawl.components.recipe.yaml_text import MAX_CHARACTERS, parse_yaml
 
 DEFAULT_STEPS = 100
 _FIELDS = dict(walk())
+_PER_DATASET = ("data.train.", "data.validation.")  # Most of these keys repeat more usual ones.
 _OTHER_LENGTH = {"train.steps": "epochs", "train.epochs": "steps"}
 
 
 def load_recipe(source: Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Recipe:
     """Paths in a file are looked for beside it first; those in a mapping or an override, in the current folder."""
     name = str(source) if isinstance(source, Path) else "recipe"
-    raw = _parse_yaml(read_text(source), name) if isinstance(source, Path) else copy.deepcopy(dict(source))
+    raw = parse_yaml(read_text(source, MAX_CHARACTERS), name) if isinstance(source, Path) else dict(source)
     if not isinstance(raw, dict):
         raise InputError(f"{name}: a recipe is a mapping of sections, such as model and data")
-    if isinstance(source, Path):
-        _resolve_paths(raw, source.parent)
+    raw = _with_paths(copy.deepcopy(raw), source.parent if isinstance(source, Path) else Path.cwd())
     for override in overrides:
         _apply_override(raw, override)
-    _resolve_paths(raw, Path.cwd())
+    raw = _with_paths(raw, Path.cwd())
     apply_preset(raw)
 
     problems = _tidy(raw, Recipe, "")
@@ -43,7 +45,7 @@ def load_recipe(source: Path | Mapping[str, Any], overrides: Sequence[str] = ())
             recipe = pydantic.TypeAdapter(Recipe).validate_python(raw)
             problems = list(conflicts(recipe))
         except pydantic.ValidationError as error:
-            problems = [_describe(detail) for detail in error.errors()]
+            problems = [_describe(detail) for detail in error.errors() if not _is_other_form(detail)]
     if problems:
         raise InputError("\n".join(f"{name}: {problem}" for problem in problems))
     if not recipe.train.steps and not recipe.train.epochs:
@@ -51,70 +53,70 @@ def load_recipe(source: Path | Mapping[str, Any], overrides: Sequence[str] = ())
     return recipe
 
 
-class _RecipeLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """PyYAML lets a repeated key silently replace the first, which here would drop a whole section."""
-        seen = set()
-        for key_node, _ in node.value:
-            if str(key_node.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key_node.value} is given twice", problem_mark=key_node.start_mark)
-            seen.add(str(key_node.value))
-        return super().construct_mapping(node, deep)
-
-    def construct_whole_number(self, node: yaml.ScalarNode) -> int | str:
-        """YAML reads 1:00:00:00 as a number in base 60, but a day has 24 hours."""
-        return node.value if ":" in node.value else self.construct_yaml_int(node)
-
-
-_RecipeLoader.add_constructor("tag:yaml.org,2002:int", _RecipeLoader.construct_whole_number)
-
-
-def _parse_yaml(text: str, name: str) -> Any:
-    try:
-        return yaml.load(text, _RecipeLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{name}{line}: not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{name}: not valid YAML: {error}") from None
-
-
 def _apply_override(raw: dict[str, Any], override: str) -> None:
     dotted, equals, text = override.partition("=")
     if not equals or not all(dotted.split(".")):
         raise InputError(f"{override!r} is not an override: write key=value, as in train.steps=20")
-    field = _FIELDS.get(dotted)
-    is_text = field is not None and str in alternatives(field) and text not in ("null", "")
-    *parents, last = dotted.split(".")
-    section = raw
-    for depth, parent in enumerate(parents):
-        if _is_shorthand(section.get(parent), _FIELDS.get(".".join(parents[: depth + 1]))):
-            section[parent] = {"name": section[parent]}
-        elif not isinstance(section.get(parent), dict):
-            section[parent] = {}
-        section = section[parent]
-    section[last] = text if is_text else _parse_yaml(text, f"override {dotted}")
-    if dotted in _OTHER_LENGTH and section[last] is not None:
+    names = dotted.split(".")
+    section: Any = raw
+    for depth in range(1, len(names)):
+        slot = _slot(section, names[:depth])
+        value = section[slot] if isinstance(section, list) else section.get(slot)
+        if _is_shorthand(value, _field_at(names[:depth])):
+            section[slot] = {"name": value}
+        elif isinstance(value, list | tuple):
+            section[slot] = list(value)
+        elif not isinstance(value, dict):
+            section[slot] = {}
+        section = section[slot]
+    field = _field_at(names)
+    is_name = _is_shorthand(text, field) and not text.startswith(("{", "[", "'", '"'))  # *.jsonl is not YAML.
+    is_text = field is not None and (is_name or str in alternatives(field)) and text not in ("null", "")
+    section[_slot(section, names)] = value = text if is_text else parse_yaml(text, f"override {dotted}")
+    if dotted in _OTHER_LENGTH and value is not None:
         section.pop(_OTHER_LENGTH[dotted], None)
+
+
+def _slot(section: Any, names: list[str]) -> Any:
+    """The last of the names, as a key of a mapping or a position in a list."""
+    if not isinstance(section, list):
+        return names[-1]
+    if not names[-1].isdecimal() or int(names[-1]) >= len(section):
+        listed = ".".join(names[:-1])
+        raise InputError(f"{'.'.join(names)}: {listed} is a list of {len(section)}; its first item is {listed}.0")
+    return int(names[-1])
+
+
+def _field_at(names: Iterable[str]) -> Field[Any] | None:
+    """The items of a list have the field of the list."""
+    return _FIELDS.get(".".join(name for name in names if not name.isdecimal()))
 
 
 def _is_shorthand(value: Any, field: Field[Any] | None) -> bool:
     return isinstance(value, str) and field is not None and DataSource in sections(field)
 
 
-def _resolve_paths(raw: dict[str, Any], base: Path, prefix: str = "") -> None:
-    for name, value in raw.items():
-        field = _FIELDS.get(f"{prefix}{name}")
-        if field is not None and isinstance(value, dict):
-            _resolve_paths(value, base, f"{prefix}{name}.")
-        elif field is not None and isinstance(value, str | os.PathLike):
-            raw[name] = text = os.fspath(value)
-            if field.metadata["path"] or _is_shorthand(text, field):
-                file, colon, function = text.rpartition(":") if name == "function" else (text, "", "")
-                candidate = base / os.path.expanduser(file)  # noqa: PTH111 (Path.expanduser raises on "~text")
-                is_module = name == "function" and not file.endswith(".py")
-                if file and not is_module and os.path.exists(candidate):  # noqa: PTH110 (Path.exists raises on a long inline template)
-                    raw[name] = f"{candidate.absolute()}{colon}{function}"
+def _with_paths(value: Any, base: Path, dotted: str = "") -> Any:
+    """A copy in which each path that is found from `base` is absolute."""
+    field = _FIELDS.get(dotted)
+    if isinstance(value, Mapping) and (field is not None or not dotted):
+        return {name: _with_paths(item, base, f"{dotted}.{name}".lstrip(".")) for name, item in value.items()}
+    if field is not None and isinstance(value, list | tuple) and sections(field):
+        return [_with_paths(item, base, dotted) for item in value]
+    if field is None or not isinstance(value, str | os.PathLike):
+        return value
+    text = os.fspath(value)
+    if not field.metadata["path"] and not _is_shorthand(text, field):
+        return text
+    file, colon, function = text.rpartition(":") if field.name == "function" else (text, "", "")
+    candidate = base.absolute() / os.path.expanduser(file)  # noqa: PTH111 (Path.expanduser raises on "~text")
+    is_module = field.name == "function" and not file.endswith(".py")
+    if file and not is_module and os.path.exists(candidate):  # noqa: PTH110 (Path.exists raises on a long inline template)
+        return f"{candidate}{colon}{function}"
+    if _is_shorthand(text, _FIELDS.get(dotted.removesuffix(".name"))) and is_pattern(text):
+        pattern = str(Path(glob.escape(str(base.absolute())), os.path.expanduser(text)))  # noqa: PTH111
+        return pattern if matching_paths(pattern) else text
+    return text
 
 
 def _tidy(raw: dict[str, Any], section: Any, prefix: str) -> list[str]:
@@ -128,8 +130,12 @@ def _tidy(raw: dict[str, Any], section: Any, prefix: str) -> list[str]:
         elif isinstance(value, bool) and bool not in alternatives(field):
             problems.append(f"{dotted} is not a true or false setting")
         elif sections(field) and takes_list(field) and isinstance(value, list | tuple):
-            for item in (item for item in value if isinstance(item, dict)):
-                problems += _tidy_section(item, sections(field), dotted)
+            raw[name] = items = [{"name": item} if _is_shorthand(item, field) else item for item in value]
+            for index, item in enumerate(items):
+                if isinstance(item, dict):
+                    problems += _tidy_section(item, sections(field), f"{dotted}.{index}")
+                else:
+                    problems.append(f"{dotted}.{index} must be a mapping of keys, not {item!r}")
         elif sections(field):
             if _is_shorthand(value, field):
                 raw[name] = value = {"name": value}
@@ -153,19 +159,33 @@ def _tidy_section(raw: dict[str, Any], variants: list[Any], dotted: str) -> list
 
 
 def _suggestion(name: str, prefix: str, siblings: list[str]) -> str:
-    if prefix + name in _FIELDS:
+    if _field_at([*prefix.split(".")[:-1], name]) and not name.isdecimal():
         return f": it belongs to another {prefix}type"
     nearest = [prefix + match for match in difflib.get_close_matches(name, siblings, n=1)]
     elsewhere = [dotted for dotted in _FIELDS if dotted.rpartition(".")[2] == name]
+    elsewhere = [dotted for dotted in elsewhere if not dotted.startswith(_PER_DATASET)] or elsewhere
     matches = elsewhere or nearest or difflib.get_close_matches(prefix + name, _FIELDS, n=1, cutoff=0.7)
     return f": did you mean {' or '.join(matches)}?" if matches else f": expected one of {', '.join(siblings)}"
 
 
-def _describe(detail: Any) -> str:
-    dotted = ""
+def _is_other_form(detail: Any) -> bool:
+    """Where one section or a list of them may stand, pydantic also complains that the one is not the other."""
+    field = _field_at(_key_of(detail).split("."))
+    given = {"tuple_type": dict, "dataclass_type": list}.get(detail["type"], ())
+    return isinstance(detail["input"], given) and field is not None and takes_list(field) and bool(sections(field))
+
+
+def _key_of(detail: Any) -> str:
+    names: list[str] = []
     for part in detail["loc"]:  # Leaves out pydantic's names for the members of a union.
-        longer = f"{dotted}.{part}".lstrip(".")
-        dotted = longer if longer in _FIELDS else dotted
+        field = _field_at([*names, str(part)])
+        if field is not None and (isinstance(part, str) or sections(field)):
+            names.append(str(part))
+    return ".".join(names)
+
+
+def _describe(detail: Any) -> str:
+    dotted = _key_of(detail)
     if detail["type"] == "missing" and not isinstance(detail["loc"][-1], int):
         return f"{dotted} is required"
     return f"{dotted}: {detail['msg'].replace('Input should', 'should')}, got {detail['input']!r}"

@@ -1,5 +1,6 @@
 """One grader, which also does the other work on samples that needs no model."""
 
+from pawl.components.environments.failures import Outcome, outcomes_of
 from pawl.components.environments.grader import Grader
 from pawl.components.handles import Batch
 from pawl.components.storage.files import write_lines
@@ -15,12 +16,11 @@ class GraderWorker:
         self._grader = Grader(setup.recipe)
         self._grader.require_code(setup.reward_code)
 
-    def score(self, entry: str, batch: Batch) -> tuple[int, list[str]]:
-        """Returns how many samples it graded, and the errors of the gradings that failed."""
+    def score(self, entry: str, batch: Batch) -> list[Outcome]:
         groups = self._directory.journal.read(batch, batch.group_ids[self._share])
         notes = self._grader.annotate(groups)
         self._directory.journal.write_annotations(entry, groups, notes)
-        return len(notes), [note.grade.error for note in notes.values() if note.grade and note.grade.error]
+        return outcomes_of(groups, notes)
 
     def summarise(self, batch: Batch, held_out: bool) -> Summary:
         """Also writes the batch's file of rollouts."""

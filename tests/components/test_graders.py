@@ -107,8 +107,9 @@ def test_the_hash_of_a_reward_covers_the_modules_beside_it(recipe_with, tmp_path
 
 def test_a_process_that_died_while_idle_costs_nothing(grader):
     with grader("plain") as running:
-        running._process.kill()
-        running._process.wait()
+        (environment,) = running._running
+        environment._process.kill()
+        environment._process.wait()
         assert running.grade(attempts("7"))[0].reward == 1
 
 

@@ -7,7 +7,7 @@ from pawl.components.environments.maths import MathEnvironment
 
 
 def reward(completion, answer):
-    (grade,) = MathEnvironment(Columns()).grade([Attempt("", completion, {"answer": answer})])
+    (grade,) = MathEnvironment({"train": Columns()}).grade([Attempt("", completion, {"answer": answer})])
     assert grade.error is None
     return grade.reward
 

@@ -1,0 +1,42 @@
+"""What `pawl check` prints."""
+
+from collections.abc import Iterator
+from typing import Any
+
+_OPEN, _CLOSE = "[[", "]]"
+_SHOWN_CHARACTERS = 2000  # Of each run of the example.
+
+
+def report_lines(result: dict[str, Any]) -> Iterator[str]:
+    """`result` is what `pipelines.check` returns. It has no `data` if only the recipe was checked."""
+    if not (data := result.get("data")):
+        return
+    trained = data["trained_tokens"]
+    tokens = (
+        f"{data['train_tokens']} tokens ({trained} trained)" if trained else f"{data['train_tokens']} prompt tokens"
+    )
+    yield f"Model:       {result['recipe']['model']['name']}"
+    yield f"Training:    {data['train_rows']} rows, {tokens}, {result['steps']} steps"
+    if len(data["sources"]) > 1:
+        for source in data["sources"]:
+            yield f"             {source['share']:.1%} of the draws from {source['name']} ({source['rows']} rows)"
+    yield f"Validation:  {data['validation_rows']} rows, {data['overlap_rows']} with a prompt that is also in training"
+    yield f"Lengths:     {', '.join(f'{name} {value}' for name, value in data['lengths'].items())} tokens"
+    yield f"Duplicates:  {data['duplicate_rows']} training rows repeat an earlier one"
+    yield f"Over-long:   {data['dropped_rows']} rows dropped, {data['shortened_rows']} shortened"
+    if data["malformed_rows"]:
+        yield f"Malformed:   {data['malformed_rows']} rows dropped"
+
+    titles = ["row"] if len(data["example"]) == 1 else ["chosen answer", "rejected answer"]
+    for title, runs in zip(titles, data["example"], strict=True):
+        yield f"\nThe first {title}, as the model reads it{f', with {_OPEN}trained tokens{_CLOSE}' if trained else ''}:\n"
+        yield "".join(f"{_OPEN}{_shown(x['text'])}{_CLOSE}" if x["trained"] else _shown(x["text"]) for x in runs)
+    yield ""
+    yield from result["notes"]
+
+
+def _shown(text: str) -> str:
+    """A dataset may hold anything, terminal escapes included."""
+    if len(text) > _SHOWN_CHARACTERS:
+        text = f"{text[: _SHOWN_CHARACTERS // 2]} (...) {text[-_SHOWN_CHARACTERS // 2 :]}"
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)

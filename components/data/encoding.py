@@ -1,0 +1,133 @@
+"""From a row to the tokens that an algorithm needs, within the length limit. Faults are `ValueError`s."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pawl.components.data.columns import Columns
+from pawl.components.data.messages import Conversation
+from pawl.components.data.rendering import Renderer
+from pawl.components.data.shapes import framed, read_answer, read_demonstration, read_pair, read_prompt
+from pawl.components.data.supervision import Supervisor, Tokens
+from pawl.components.models.files import ModelInfo
+from pawl.components.recipe.data import DataSource
+from pawl.components.recipe.data_rules import learns_from_pairs
+from pawl.components.recipe.schema import Recipe
+from pawl.components.records import Row
+
+
+class Fit(IntEnum):
+    WHOLE = 0
+    SHORTENED = 1  # A prompt that leaves less room than `max_new_tokens`, or an example that was cut.
+    OVERLONG = 2
+    MALFORMED = 3
+    UNKNOWN = 4  # In a large dataset: long enough that it might not fit, and not measured until it is drawn.
+
+
+@dataclass(frozen=True)
+class Encoded:
+    conversations: tuple[Conversation, ...]  # As written. One, or the chosen and the rejected.
+    sequences: tuple[Tokens, ...]
+    lengths: tuple[int, ...]  # Before any cut.
+    fit: Fit
+
+    @property
+    def prompt_ids(self) -> tuple[int, ...]:
+        """The tokens before the first that is trained."""
+        ids, trained = self.sequences[0]
+        return tuple(ids[: trained.argmax() if trained.any() else len(ids)].tolist())
+
+
+@dataclass(frozen=True)
+class RowEncoder:
+    """For one dataset of a recipe."""
+
+    recipe: Recipe
+    source: DataSource
+    model: ModelInfo
+    renderer: Renderer
+    room: int  # The tokens to leave for a completion.
+
+    def read(self, row: Row) -> tuple[Conversation, ...]:
+        """Checks all that can be checked without the tokenizer."""
+        if self.kind == "pair":
+            return read_pair(row, self._columns)
+        if self.kind == "demonstration":
+            return (read_demonstration(row, self._columns),)
+        prompt = read_prompt(row, self._columns)
+        if self.kind == "problem":
+            read_answer(row, self._columns)
+        return (prompt,)
+
+    def encode(self, row: Row) -> Encoded:
+        written = self.read(row)
+        sequences = [self.tokens(framed(conversation, self.source)) for conversation in written]
+        lengths, limit = tuple(len(sequence.ids) for sequence in sequences), self.model.max_length
+        fit = Fit.WHOLE if max(lengths) + self.room <= limit else Fit.OVERLONG
+        if self.recipe.on_policy:
+            return Encoded(written, tuple(sequences), lengths, Fit.SHORTENED if fit and lengths[0] < limit else fit)
+        if self.kind == "pair":
+            _start_together(*sequences)
+        if not _teaches(sequences):
+            raise ValueError("once it is tokenised, nothing is left to learn from")
+        if fit and self.recipe.data.overlong == "truncate":
+            sequences = [Tokens(ids[:limit], trained[:limit]) for ids, trained in sequences]
+            fit = Fit.SHORTENED if _teaches(sequences) else Fit.OVERLONG
+        return Encoded(written, tuple(sequences), lengths, fit)
+
+    def tokens(self, conversation: Conversation) -> Tokens:
+        if self.recipe.on_policy:
+            ids = np.array(self.renderer.token_ids(conversation, to_continue=True), dtype=np.int32)
+            return Tokens(ids, np.zeros(len(ids), dtype=bool))
+        answers = conversation.answers()
+        return self._supervisor.tokens(conversation, answers[-1:] if self._only_last else answers)
+
+    def identity(self) -> tuple[Any, ...]:
+        """All that decides what becomes of a row."""
+        data, tokenizer = self.recipe.data, self.renderer.tokenizer
+        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else type(tokenizer).__name__
+        tokens = self.model.tokenizer_digest, rules, tokenizer.special_tokens_map, self.model.stop_token_ids
+        limits = self.model.max_length, self.room, data.overlong, data.malformed
+        return (
+            self.kind,
+            self._only_last,
+            self.source.row_settings(),
+            self.recipe.model.chat_template_kwargs,
+            tokens,
+            limits,
+        )
+
+    @cached_property
+    def kind(self) -> str:
+        if not self.recipe.on_policy:
+            return "pair" if learns_from_pairs(self.recipe) else "demonstration"
+        return "problem" if (self.source.environment or self.recipe.environment).type == "math" else "prompt"
+
+    @property
+    def _only_last(self) -> bool:
+        return getattr(self.recipe.algorithm, "turns", None) == "last"
+
+    @cached_property
+    def _columns(self) -> Columns:
+        return Columns.of(self.source)
+
+    @cached_property
+    def _supervisor(self) -> Supervisor:
+        return Supervisor(self.renderer, self.model.stop_token_ids)
+
+
+def _start_together(chosen: Tokens, rejected: Tokens) -> None:
+    """Where only one answer merges with the prompt's last token, both are scored from that token."""
+    starts = [int(sequence.trained.argmax()) for sequence in (chosen, rejected)]
+    first = min(starts)
+    if first and np.array_equal(chosen.ids[:first], rejected.ids[:first]):
+        for sequence, start in zip((chosen, rejected), starts, strict=True):
+            sequence.trained[first:start] = True
+
+
+def _teaches(sequences: list[Tokens]) -> bool:
+    is_tie = len(sequences) == 2 and np.array_equal(sequences[0].ids, sequences[1].ids)
+    return not is_tie and all(sequence.trained.any() for sequence in sequences)

@@ -1,0 +1,139 @@
+"""A dataset's rows, kept on disk as JSON text, with the place that each came from."""
+
+import hashlib
+import json
+import os
+import tempfile
+import weakref
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pawl.components.data.cache import remembered
+from pawl.components.errors import InputError
+from pawl.components.records import Row
+
+MAX_ROW_BYTES = 16 * 2**20
+MAX_DEPTH = 64
+_TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+
+Origin = dict[str, Any]
+NumberedRows = Iterable[tuple[int, bytes]]  # Each row's line or position in its file, and its JSON.
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One file, or one split of a Hub dataset."""
+
+    name: str
+    unit: str  # What its rows' numbers count: "line" or "row".
+    origin: Origin
+
+
+def too_large(where: str) -> InputError:
+    return InputError(f"{where}: too large: a row may have {MAX_ROW_BYTES // 2**20} MiB")
+
+
+def not_json(where: str, error: Exception) -> InputError:
+    if isinstance(error, RecursionError):
+        return InputError(f"{where}: {_TOO_DEEP}")
+    reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+    return InputError(f"{where}: not valid JSON: {reason}")
+
+
+class Table:
+    """The rows are copied to a nameless temporary file, so that editing a dataset cannot change a run that uses it.
+
+    Memory holds two numbers for each row.
+    """
+
+    def __init__(self, name: str, pieces: Iterable[tuple[Piece, NumberedRows]]) -> None:
+        self.name = name
+        self.pieces: list[Piece] = []
+        self._starts: list[int] = []  # The index of each piece's first row.
+        self._offsets, self._numbers = array("q", [0]), array("q")
+        self._file = tempfile.TemporaryFile(buffering=2**16)  # noqa: SIM115 (open for as long as the table lives)
+        weakref.finalize(self, self._file.close)
+        for piece, rows in pieces:
+            self._add(piece, rows)
+        if not self._numbers:
+            raise InputError(f"{name}: has no rows")
+        self._file.flush()
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: int) -> Row:
+        start = self._offsets[index]
+        text = os.pread(self._file.fileno(), self._offsets[index + 1] - start, start).decode()
+        try:
+            row = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise not_json(self.where(index), error) from None
+        if not isinstance(row, dict):
+            raise InputError(f'{self.where(index)}: a row must be a JSON object, such as {{"prompt": "..."}}')
+        if text.count("{") + text.count("[") > MAX_DEPTH and _depth(row) > MAX_DEPTH:
+            raise InputError(f"{self.where(index)}: {_TOO_DEEP}")
+        return row
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self[index] for index in range(len(self)))
+
+    def where(self, index: int) -> str:
+        piece = self.pieces[bisect_right(self._starts, index) - 1]
+        return f"{piece.name}, {piece.unit} {self._numbers[index]}"
+
+    @property
+    def origin(self) -> Origin | None:
+        """For rows from a repository: which commit and file they are."""
+        return next((piece.origin for piece in self.pieces if "commit" in piece.origin), None)
+
+    def sizes(self) -> np.ndarray:
+        """Of each row, in bytes."""
+        return np.diff(self._offsets)
+
+    def digest(self) -> str:
+        """A hash of the rows' content, the same however the files are encoded, spaced or named."""
+        return self._content_digest
+
+    @cached_property
+    def text_digest(self) -> str:
+        """Much quicker than `digest`, since no row is parsed."""
+        self._file.seek(0)
+        return hashlib.file_digest(self._file, lambda: hashlib.sha256(self._offsets)).hexdigest()
+
+    @cached_property
+    def _content_digest(self) -> str:
+        def compute() -> np.ndarray:
+            digest, encode = hashlib.sha256(), json.JSONEncoder(sort_keys=True).encode
+            for row in self:
+                digest.update(encode(row).encode())
+            return np.frombuffer(digest.digest(), np.uint8)
+
+        return remembered(len(self), lambda: ("digest", self.text_digest), compute).tobytes().hex()
+
+    def _add(self, piece: Piece, rows: NumberedRows) -> None:
+        self.pieces.append(piece)
+        self._starts.append(len(self))
+        end = self._offsets[-1]
+        for number, text in rows:
+            if len(text) > MAX_ROW_BYTES:
+                raise too_large(f"{piece.name}, {piece.unit} {number}")
+            end += self._file.write(text)
+            self._offsets.append(end)
+            self._numbers.append(number)
+
+
+def _depth(row: Row) -> int:
+    depth = 0
+    level: list[Any] = [row]
+    while level:
+        depth += 1
+        children = (child for value in level for child in (value.values() if isinstance(value, dict) else value))
+        level = [child for child in children if isinstance(child, dict | list)]
+    return depth

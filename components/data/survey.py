@@ -1,0 +1,129 @@
+"""Checking every row of a dataset before training, while tokenising as few as possible."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass
+
+import numpy as np
+
+from pawl.components.data.cache import remembered
+from pawl.components.data.encoding import Encoded, Fit, RowEncoder
+from pawl.components.data.messages import Conversation
+from pawl.components.data.shapes import framed
+from pawl.components.data.spool import Table
+from pawl.components.errors import InputError
+
+SMALL_ROWS = 1000  # Up to so many rows, all are measured. In a large dataset, as many are sampled.
+MEASURED_ROWS = 20_000
+MEASURED_BYTES = 16 * 2**20
+_MAX_LAYOUTS = 256
+_MALFORMED, _UNBOUNDED = -1, 2**40
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What one pass over a table finds without tokenising it. Each array has an entry for each row."""
+
+    table: Table
+    encoder: RowEncoder
+    prompt_hashes: np.ndarray
+    bounds: np.ndarray  # No fewer than its tokens; negative if it is malformed.
+
+    def measure(self, rows: np.ndarray, exactly: bool, enough: int | None = None) -> np.ndarray:
+        """The `Fit` of each of these rows, or of as many as it takes to find `enough` that can be used."""
+        inputs = "fit", self.table.text_digest, hashlib.sha256(rows).hexdigest(), exactly, enough
+        return remembered(
+            len(rows), lambda: (*inputs, self.encoder.identity()), lambda: self._fits(rows, exactly, enough)
+        )
+
+    def _fits(self, rows: np.ndarray, exactly: bool, enough: int | None) -> np.ndarray:
+        bounds, limit = self.bounds[rows], self.encoder.model.max_length
+        fits = np.where(bounds < 0, Fit.MALFORMED, Fit.UNKNOWN).astype(np.int8)
+        if not exactly and len(rows) > SMALL_ROWS:
+            fits[(bounds >= 0) & (bounds + self.encoder.room <= limit)] = Fit.WHOLE
+        doubtful = np.flatnonzero(fits == Fit.UNKNOWN)
+        is_large = len(doubtful) > MEASURED_ROWS or self.table.sizes()[rows[doubtful]].sum() > MEASURED_BYTES
+        if is_large and not exactly and len(doubtful) > SMALL_ROWS:
+            sample = np.random.default_rng(0).choice(doubtful, SMALL_ROWS, replace=False)
+            must_know = self.encoder.recipe.data.overlong == "error"
+            doubtful = np.union1d(sample, doubtful[(bounds[doubtful] >= limit) & must_know])
+        usable = 0
+        for place in doubtful.tolist():
+            fits[place] = fit = checked(self.table, self.encoder, int(rows[place]))[0]
+            usable += fit <= Fit.SHORTENED
+            if usable == enough:
+                return fits[: place + 1]
+        return fits
+
+
+def survey(table: Table, encoder: RowEncoder) -> Survey:
+    found = remembered(
+        len(table), lambda: ("survey", table.text_digest, encoder.identity()), lambda: _scan(table, encoder)
+    )
+    return Survey(table, encoder, *found)
+
+
+def _scan(table: Table, encoder: RowEncoder) -> np.ndarray:
+    hashes, bounds, bound_of = array("q"), array("q"), _Bounds(encoder)
+    for index, row in enumerate(table):
+        try:
+            conversations = encoder.read(row)
+            found = _prompt_hash(conversations[0]), max([bound_of(framed(x, encoder.source)) for x in conversations])
+        except ValueError as error:
+            _report(table, encoder, index, error)
+            found = 0, _MALFORMED
+        hashes.append(found[0])
+        bounds.append(found[1])
+    return np.array([hashes, bounds])
+
+
+class _Bounds:
+    """A token is at least a byte, and a template adds about the same to all conversations with the same roles.
+
+    The first conversation with each layout goes through the template, which shows any layout that it refuses.
+    """
+
+    def __init__(self, encoder: RowEncoder) -> None:
+        self._encoder = encoder
+        self._added: dict[tuple[object, ...], int] = {}
+
+    def __call__(self, conversation: Conversation) -> int:
+        messages = conversation.messages
+        size = sum([len(message["content"].encode()) for message in messages])
+        layout = (conversation.is_text, not conversation.tools, *[(x["role"], len(x)) for x in messages])
+        if layout not in self._added and len(self._added) < _MAX_LAYOUTS:
+            blank = conversation._replace(messages=[message | {"content": "a"} for message in messages])
+            is_simple = not conversation.tools and all(len(message) == 2 for message in messages)
+            added = len(self._encoder.tokens(blank if is_simple else conversation).ids) + 4 * len(messages)
+            self._added[layout] = added if is_simple else _UNBOUNDED
+        return size + self._added.get(layout, _UNBOUNDED)
+
+
+def _prompt_hash(conversation: Conversation) -> int:
+    """The same for prompts that differ only in letter case, spacing or system message."""
+    turns = conversation.messages if conversation.is_text and not conversation.prompt_text() else conversation.prompt()
+    text = " \0 ".join([turn["content"] for turn in turns if turn["role"] != "system"])
+    digest = hashlib.blake2b(b" ".join(text.lower().encode().split()), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def _report(table: Table, encoder: RowEncoder, index: int, error: ValueError) -> None:
+    if encoder.recipe.data.malformed == "error":
+        raise InputError(f"{table.where(index)}: {error}") from None
+
+
+def checked(table: Table, encoder: RowEncoder, index: int) -> tuple[Fit, Encoded | None]:
+    """The row's tokens if it can be used. If not, an `InputError` unless the recipe says to drop it."""
+    try:
+        encoded = encoder.encode(table[index])
+    except ValueError as error:
+        _report(table, encoder, index, error)
+        return Fit.MALFORMED, None
+    if encoded.fit != Fit.OVERLONG:
+        return encoded.fit, encoded
+    if encoder.recipe.data.overlong == "error":
+        raise InputError(
+            f"{table.where(index)}: the {'prompt' if encoder.recipe.on_policy else 'row'} has {max(encoded.lengths)} "
+            f"tokens and cannot fit model.max_length ({encoder.model.max_length}). Raise that, or set data.overlong=drop."
+        )
+    return Fit.OVERLONG, None

@@ -12,6 +12,7 @@ from typing import Any
 
 from pawl import pipelines
 from pawl.cli.check_report import report_lines
+from pawl.cli.evaluation_report import evaluation_report
 from pawl.cli.progress import ProgressPrinter
 from pawl.components.errors import PawlError
 from pawl.components.storage.branching import as_ranges
@@ -34,8 +35,15 @@ def fork(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    metrics = pipelines.evaluate(arguments.recipe, *arguments.overrides, model=arguments.model, output=arguments.output)
-    print(json.dumps(metrics, indent=2))
+    options = {name: getattr(arguments, name) for name in ("model", "against", "data", "k", "output", "samples")}
+    metrics = pipelines.evaluate(arguments.source, *arguments.overrides, **options)
+    names = [arguments.model or arguments.source, *filter(None, [arguments.against])]
+    print(json.dumps(metrics, indent=2) if arguments.json else evaluation_report(metrics, names))
+
+
+def export(arguments: Namespace) -> None:
+    result = pipelines.export(arguments.source, arguments.output, *arguments.overrides, step=arguments.step)
+    print(f"Wrote step {result['step']} to {result['model']}")
 
 
 def verify(arguments: Namespace) -> None:
@@ -137,5 +145,5 @@ def _shortened(text: str, limit: int = 400) -> str:
 
 COMMANDS: dict[str, Callable[[Namespace], None]] = {
     "eval": evaluate,
-    **{f.__name__: f for f in (train, check, score, status, ui, fork, verify, serve, init)},
+    **{f.__name__: f for f in (train, check, score, status, ui, export, fork, verify, serve, init)},
 }

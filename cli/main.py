@@ -4,11 +4,13 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from pawl.components.errors import InputError, PawlError, RunStoppedError
 from pawl.components.handles import STAGES
 
-_RECIPE_HELP = "a YAML file, or a shipped recipe: quickstart, gsm8k"
+_SHIPPED = sorted(path.stem for path in Path(__file__).parents[1].glob("pipelines/recipes/*.yaml"))
+_RECIPE_HELP = f"a YAML file, or a shipped recipe: {', '.join(_SHIPPED)}"
 _RUN_DIR_HELP = "where the run keeps everything (default: runs/RECIPE); {hash} stands for a hash of its inputs"
 _EXIT_STATUSES = "exit status: 0 done, 1 failed, 2 bad input, 75 stopped early and can continue"
 
@@ -25,24 +27,33 @@ def build_parser() -> argparse.ArgumentParser:
     score = command("score", "grade rows that hold a completion, printing a line for each")
     status = command("status", "show where a run stands")
     command("ui", "serve the web pages that show your runs, until interrupted")
-    evaluate = command("eval", "score a model on a recipe's validation rows")
+    evaluate = command("eval", "score a model, a run or a checkpoint on held-out rows")
+    export = command("export", "write a checkpoint in the standard model format, with a model card")
     fork = command("fork", "train a new run that branches off another")
     verify = command("verify", "check a run's files against their hashes, and repeat one of its steps")
     serve = command("serve", "serve recipes as deployments to start, retry and schedule, until interrupted")
     init = command("init", "make a project with a recipe, a reward and a pipeline for `dvc repro`")
 
-    for taker in (train, check, score, evaluate):
+    for taker in (train, check, score):
         taker.add_argument("recipe", metavar="RECIPE", help=_RECIPE_HELP)
+    evaluate.add_argument("source", metavar="SOURCE", help="a recipe, a run directory, a checkpoint or a model")
+    export.add_argument("source", metavar="SOURCE", help="a run directory, or one of its checkpoints")
+    export.add_argument("output", metavar="OUTPUT", help="a new folder")
     score.add_argument("file", metavar="FILE", help='JSONL rows, each with a "completion"')
     for taker in (status, fork, verify):
         taker.add_argument("directory", metavar="DIR", help="a run directory")
-    for taker in (train, check, score, evaluate, fork, verify):
+    for taker in (train, check, score, evaluate, export, fork, verify):
         taker.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as train.steps=20")
     train.add_argument("--run-dir", metavar="DIR", help=_RUN_DIR_HELP)
     train.add_argument("--output", metavar="DIR", help="a new folder to copy the final model to")
     check.add_argument("--recipe-only", action="store_true", help="open no model and no data")
-    evaluate.add_argument("--model", help="a folder or Hub id (default: the recipe's)")
-    evaluate.add_argument("--output", metavar="FILE", help="also write the JSON here")
+    evaluate.add_argument("--model", help="a folder, Hub id, run or checkpoint, in place of SOURCE's own")
+    evaluate.add_argument("--against", metavar="MODEL", help="a second one to compare with; `base` is the recipe's")
+    evaluate.add_argument("--data", metavar="ROWS", help="a file or Hub id, in place of the recipe's held-out rows")
+    evaluate.add_argument("-k", type=int, help="samples for each row, for pass@k and the majority vote")
+    evaluate.add_argument("--output", metavar="FILE", help="also write the figures here, as JSON")
+    evaluate.add_argument("--samples", metavar="FILE", help="write a JSON line for each sample here")
+    export.add_argument("--step", metavar="N", type=int, help="the checkpoint's step (default: the newest)")
     fork.add_argument("--at-step", metavar="N", type=int, help="the last step that the fork shares")
     fork.add_argument("--from-stage", choices=STAGES, help="do the next step again from here, even if it is valid")
     fork.add_argument("--run-dir", metavar="DIR", help="the fork's directory (default: beside its parent)")
@@ -52,7 +63,7 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument("overrides", metavar="RECIPE", nargs="+", help=f"{_RECIPE_HELP}; key=value applies to all")
     serve.add_argument("--cron", help="when to look for new data and retrain, in UTC, such as '0 2 * * *'")
     init.add_argument("directory", metavar="DIR", nargs="?", default=".", help="default: the current folder")
-    for taker in (check, status, verify):
+    for taker in (check, status, verify, evaluate):
         taker.add_argument("--json", action="store_true", help="print JSON")
     return parser
 

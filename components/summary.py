@@ -90,6 +90,7 @@ def rollout_row(group: Group, sample: Sample) -> Row:
     return {
         "id": sample.id,
         "group_id": sample.group_id,
+        "source": group.prompt.source,
         "row": group.prompt.row_index,
         "prompt": group.prompt.text,
         "completion": sample.completion,

@@ -12,6 +12,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 
 from pawl.components.handles import Progress
 from pawl.components.inputs import Inputs
+from pawl.components.recipe.data_rules import needs_gpu_graders
 from pawl.infra.cluster import cluster_hardware
 from pawl.infra.placement import Placement, plan_placement
 from pawl.infra.pool import Pool, Result, Site, Worker
@@ -22,7 +23,8 @@ from pawl.infra.workers.setup import WorkerSetup
 from pawl.infra.workers.trainer import CriticWorker, TrainerWorker
 
 _QUIET_WAIT_SECONDS = 10
-_GPU_SHARE = 0.25  # Only a number for Ray, by which every pool fits on one GPU. The bundle has reserved all of it.
+# Only numbers for Ray, by which every pool fits on one GPU. The bundle has reserved all of it.
+_GPU_SHARE, _GRADER_GPU_SHARE = 0.25, 0.001
 
 
 class Pools:
@@ -30,10 +32,11 @@ class Pools:
 
     def __init__(self, placement: Placement, site: Site, setup: WorkerSetup) -> None:
         gpus, python = _GPU_SHARE * placement.on_gpu, setup.recipe.rollout.engine.python
+        grader_gpus = _GRADER_GPU_SHARE * (placement.on_gpu and needs_gpu_graders(setup.recipe))
         self.trainer_pool: Pool[TrainerWorker] = Pool("trainer", site, placement.trainers, gpus)
         self.critic_pool: Pool[TrainerWorker] = Pool("critic", site, placement.critics, gpus)
         self.engine_pool: Pool[EngineWorker] = Pool("engine", site, placement.engines, gpus, python)
-        self.graders: Pool[GraderWorker] = Pool("grader", site, placement.graders)
+        self.graders: Pool[GraderWorker] = Pool("grader", site, placement.graders, grader_gpus)
         pools: tuple[Pool[Any], ...] = (self.trainer_pool, self.critic_pool, self.engine_pool, self.graders)
         self._kinds = dict(zip(pools, (TrainerWorker, CriticWorker, EngineWorker, GraderWorker), strict=True))
         self.all = [pool for pool in pools if len(pool)]

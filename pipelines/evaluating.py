@@ -1,54 +1,144 @@
-"""Score a model on a recipe's held-out rows, in this process."""
+"""Score a model, a run or a checkpoint on held-out rows, in this process."""
 
 import json
 import os
-from functools import partial
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from pawl.components.environments.grader import Grader
-from pawl.components.errors import InputError, PawlError
+from pawl.components.errors import InputError
+from pawl.components.evaluation import paired_difference
 from pawl.components.handles import Metrics
 from pawl.components.inputs import open_inputs
-from pawl.components.records import Group
-from pawl.components.rollout import roll_out
-from pawl.components.storage.files import write_atomically
-from pawl.components.summary import summarise_validation
+from pawl.components.models.files import find_files
+from pawl.components.recipe.load import load_recipe
+from pawl.components.recipe.schema import Recipe
+from pawl.components.storage.branching import stored_recipe
+from pawl.components.storage.files import write_atomically, write_lines
+from pawl.components.summary import prefixed
 from pawl.infra.dvc_data import read_repository
 from pawl.infra.environment import prepare_environment
+from pawl.pipelines.exporting import chosen_step, find_run, model_folder
 from pawl.pipelines.recipe_source import RecipeSource, resolve_recipe
+
+if TYPE_CHECKING:
+    from pawl.components.held_out import Results
+
+PathText = str | os.PathLike[str]
+BASE = "base"
 
 
 def evaluate(
-    recipe: RecipeSource,
+    source: RecipeSource,
     *overrides: str,
-    model: str | os.PathLike[str] | None = None,
-    output: str | os.PathLike[str] | None = None,
+    model: PathText | None = None,
+    against: PathText | None = None,
+    data: PathText | None = None,
+    k: int | None = None,
+    output: PathText | None = None,
+    samples: PathText | None = None,
 ) -> Metrics:
-    """The `validation/` metrics of `model`, by default the recipe's. `output` is a JSON file to write them to."""
-    chosen = [f"model.name={os.fspath(model)}", "model.revision=null"] if model else []
-    resolved = resolve_recipe(recipe, [*overrides, *chosen])
-    if resolved.data.validation is None:
-        raise InputError("data.validation is required: it names the rows to evaluate on")
+    """The `validation/` metrics, and with `against` also its own under `against/` and their `difference/`.
+
+    `source` is a recipe, a run, a checkpoint or a model. `model` and `against` are one of the last three, or `base`
+    for the recipe's. `data` replaces the held-out rows, and `k` is the samples for each. `output` is a file for the
+    metrics, and `samples` one for a line per sample.
+    """
+    for file in filter(None, (output, samples)):
+        if Path(file).is_dir():
+            raise InputError(f"{file} is a folder, and not a file to write.")
+    recipe, own_model = _recipe_and_model(source, overrides, data, k)
+    if not recipe.data.has_validation:
+        raise InputError("data.validation or --data is required: it names the rows to evaluate on")
     prepare_environment()
-    inputs = open_inputs(resolved, read_repository)
-    assert inputs.validation is not None
+    names = [os.fspath(name) for name in (model or own_model, against) if name]
+    for name in names:
+        _require_model(name)
+    first, *others = results = [_results(recipe, name, overrides) for name in names]
 
-    import torch
-
-    from pawl.components.backends import build_engine
-
-    device = torch.device("cuda" if torch.cuda.is_available() and resolved.resources.gpus_per_node else "cpu")
-    decode = inputs.train.renderer.tokenizer.decode
-    engine = build_engine(resolved, inputs.model.files, device, decode)
-    prompts, spec = inputs.validation.draw(range(len(inputs.validation))), inputs.rollout_spec(held_out=True)
-    groups = roll_out(engine, prompts, spec, partial(decode, skip_special_tokens=True))
-    with Grader(resolved) as grader:
-        notes = grader.annotate(groups)
-    errors = [note.grade.error for note in notes.values() if note.grade and note.grade.error]
-    if errors and (len(errors) == len(notes) or resolved.environment.on_error == "stop"):
-        raise PawlError(f"{len(errors)} of {len(notes)} gradings failed. The first: {errors[0]}")
-    graded = [Group(group.prompt, tuple(s.annotated(notes[s.id]) for s in group.samples)) for group in groups]
-    metrics = summarise_validation(graded).metrics
+    metrics = dict(first.metrics)
+    for other in others:
+        metrics |= {name.replace("validation/", "against/", 1): value for name, value in other.metrics.items()}
+        shared = [row for row in first.scores if row in other.scores]  # Their tokenizers may let other rows fit.
+        if not shared:
+            raise InputError(f"No held-out row fits both {names[0]} and {names[1]}.")
+        scores = ([each.scores[row] for row in shared] for each in (first, other))
+        metrics |= prefixed(f"difference/{first.measure}", paired_difference(*scores))
+    if samples is not None:
+        write_lines(
+            Path(samples), ({"model": n} | row for n, x in zip(names, results, strict=True) for row in x.samples)
+        )
     if output is not None:
         write_atomically(Path(output), json.dumps(metrics, indent=2).encode() + b"\n")
     return metrics
+
+
+def _recipe_and_model(
+    source: RecipeSource, overrides: Sequence[str], data: PathText | None, k: int | None
+) -> tuple[Recipe, PathText]:
+    # The training rows are replaced too, so that they need not be at hand.
+    given = [f"data.{role}={os.fspath(data)}" for role in ("train", "validation")] if data else []
+    settings = [*given, *["data.validation_split=null", "validation.max_rows=null"] * bool(data), *overrides]
+    own_model: PathText = BASE
+    if not isinstance(source, str | os.PathLike):
+        recipe = resolve_recipe(source, settings)
+    elif found := find_run(Path(source)):
+        recipe, own_model = load_recipe(stored_recipe(found[0]), ["checkpoint={}", *settings]), source
+    elif Path(source).is_dir() or ("/" in str(source) and not Path(source).exists() and not _is_yaml(source)):
+        if not data:
+            raise InputError(f"{source} is not a recipe or a run. If it is a model, name the rows with --data.")
+        recipe = load_recipe({"model": {"name": source}}, settings)
+    else:
+        recipe = resolve_recipe(source, settings)
+    if k is None:
+        return recipe, own_model
+    if k < 1 or not recipe.on_policy:
+        raise InputError("-k must be at least 1, and is for a recipe that samples.")
+    held_out = replace(recipe.validation, samples_per_prompt=k)
+    if k > 1 and not held_out.temperature:  # Greedy samples would all be the same.
+        held_out = replace(held_out, **vars(recipe.rollout.sampling))
+    return replace(recipe, validation=held_out), own_model
+
+
+def _is_yaml(source: PathText) -> bool:
+    return Path(source).suffix in (".yaml", ".yml")
+
+
+def _require_model(name: str) -> None:
+    """So that a mistyped second model is reported before the first has been scored."""
+    if found := find_run(Path(name)):
+        chosen_step(*found)
+    elif name != BASE:
+        find_files(name, None, "model", with_weights=True)
+
+
+def _results(recipe: Recipe, name: str, overrides: Sequence[str]) -> "Results":
+    import torch
+    from transformers.utils import logging
+
+    from pawl.components.held_out import compute_loss, sample_and_grade
+
+    logging.disable_progress_bar()
+    device = torch.device("cuda" if torch.cuda.is_available() and recipe.resources.gpus_per_node else "cpu")
+    with _with_model(recipe, name, overrides) as own:
+        inputs = open_inputs(own, read_repository)
+        if recipe.on_policy:
+            return sample_and_grade(inputs, device)
+        needs_base = recipe.algorithm.type == "dpo"
+        base = find_files(recipe.model.name, recipe.model.revision, "model.name", True) if needs_base else None
+        return compute_loss(inputs, base or inputs.model.files, device)
+
+
+@contextmanager
+def _with_model(recipe: Recipe, name: str, overrides: Sequence[str]) -> Iterator[Recipe]:
+    if name == BASE:
+        yield recipe
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        if found := find_run(Path(name)):
+            moved = [override for override in overrides if override.startswith("model.name=")]
+            name = str(model_folder(found[0], chosen_step(*found), moved, Path(scratch)))
+        yield replace(recipe, model=replace(recipe.model, name=name, revision=None, tokenizer=None, lora=None))

@@ -1,5 +1,6 @@
 """Write a run's checkpoint in Hugging Face format, in this process."""
 
+import contextlib
 import os
 import shutil
 from collections.abc import Sequence
@@ -10,7 +11,6 @@ from pawl.components.export import complete_model_folder
 from pawl.components.model_card import model_card
 from pawl.components.models.files import inspect_model, model_digest
 from pawl.components.recipe.load import load_recipe
-from pawl.components.recipe.schema import Recipe
 from pawl.components.storage import files
 from pawl.components.storage.branching import as_ranges, stored_recipe
 from pawl.components.storage.run_directory import RunDirectory
@@ -35,7 +35,11 @@ def export(
     directory, step = found[0], chosen_step(found[0], found[1] if step is None else step)
     prepare_environment()
     with files.replacing_folder(Path(output).absolute()) as folder:
-        recipe = write_model(directory, step, overrides, folder)
+        if model_folder(directory, step, overrides, folder) != folder:
+            shutil.copytree(directory.model_folder, folder, dirs_exist_ok=True)
+            if directory.adapter_folder.is_dir():
+                shutil.copytree(directory.adapter_folder, folder / "adapter")
+        recipe = load_recipe(stored_recipe(directory, step))
         card = model_card(recipe, directory.lineage(), directory.metrics.through(step), step)
         (folder / "README.md").write_text(card)
     return {"model": str(Path(output).absolute()), "step": step}
@@ -60,14 +64,12 @@ def chosen_step(directory: RunDirectory, wanted: int | None) -> int:
     return steps[-1] if wanted is None else wanted
 
 
-def write_model(directory: RunDirectory, step: int, overrides: Sequence[str], folder: Path) -> Recipe:
-    """Returns the recipe that trained that step."""
+def model_folder(directory: RunDirectory, step: int, overrides: Sequence[str], scratch: Path) -> Path:
+    """The run's own `model/` if that is this step's and is sound. Otherwise `scratch`, filled from the checkpoint."""
     recipe, lineage = load_recipe(stored_recipe(directory, step), overrides), directory.lineage()
-    if step == _final_step(directory) and model_digest(directory.model_folder) == lineage["final_model"]["sha256"]:
-        shutil.copytree(directory.model_folder, folder, dirs_exist_ok=True)
-        if recipe.model.lora:
-            shutil.copytree(directory.adapter_folder, folder / "adapter")
-        return recipe
+    with contextlib.suppress(FileNotFoundError):
+        if step == _final_step(directory) and model_digest(directory.model_folder) == lineage["final_model"]["sha256"]:
+            return directory.model_folder
     if fault := directory.checkpoints.fault(step):
         raise DamagedError(f"The checkpoint of step {step} cannot be used: {fault}.")
     model, _ = inspect_model(recipe.model)
@@ -83,11 +85,11 @@ def write_model(directory: RunDirectory, step: int, overrides: Sequence[str], fo
     logging.disable_progress_bar()
     trainer = build_trainer(recipe, model.files, torch.device("cpu"), with_reference=False)
     trainer.load(directory.checkpoints.path(step), with_optimizer=False)
-    trainer.export(folder)
-    complete_model_folder(folder, recipe, model)
+    trainer.export(scratch)
+    complete_model_folder(scratch, recipe, model)
     if recipe.model.lora:
-        trainer.export_adapter(folder / "adapter")
-    return recipe
+        trainer.export_adapter(scratch / "adapter")
+    return scratch
 
 
 def _final_step(directory: RunDirectory) -> int | None:

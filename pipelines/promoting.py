@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pawl.components.data.tables import open_table
 from pawl.components.errors import InputError
+from pawl.components.inputs import training_rows_digest
 from pawl.components.recipe.schema import Recipe
 from pawl.components.storage import files
 from pawl.components.storage.lineage import fixed_settings
@@ -34,7 +34,7 @@ def require_promotable(recipe: Recipe) -> None:
         raise InputError(
             f"Retraining compares models by their reward, and algorithm.type {recipe.algorithm.type} has none."
         )
-    if recipe.data.validation is None or recipe.mode != "train" or not recipe.logging.register:
+    if not recipe.data.has_validation or recipe.mode != "train" or not recipe.logging.register:
         raise InputError(
             "Retraining compares and registers models: it needs data.validation, and mode and "
             "logging.register at their defaults."
@@ -43,7 +43,7 @@ def require_promotable(recipe: Recipe) -> None:
 
 def run_dir_for_the_data(recipe: Recipe, runs_dir: Path) -> Path:
     """The same as long as the training rows and the maths are. A mended reward continues the run that it broke."""
-    rows = open_table(recipe.data.train, False, read_repository).digest()
+    rows = training_rows_digest(recipe, read_repository)
     digest = files.digest_of(rows, fixed_settings(recipe), recipe.model.name, recipe.model.revision)
     return runs_dir / f"{recipe.logging.model_name}-{digest[:12]}"
 

@@ -17,7 +17,7 @@ from pawl.infra.environment import prepare_environment
 from pawl.pipelines.forking import forked_recipe
 from pawl.pipelines.launching import launch
 
-_FOR_A_TRIAL = ("data.validation=null", "checkpoint={}", "logging={}")
+_FOR_A_TRIAL = ("validation.max_rows=1", "checkpoint={}", "logging={}")
 
 
 def verify(

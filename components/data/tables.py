@@ -64,7 +64,8 @@ def _text_rows(path: Path, name: str, known_names: Collection[str]) -> Iterator[
 
 def _built_in(source: DataSource, split: str) -> Table:
     name = word_problems.NAME
-    if source.subset or source.revision or split not in word_problems.SPLITS:
-        raise InputError(f"{name} has no subsets or revisions, and its splits are {' and '.join(word_problems.SPLITS)}")
-    rows = enumerate((json.dumps(row).encode() for row in word_problems.generate(split)), 1)
+    if source.subset not in (None, *word_problems.SUBSETS) or source.revision or split not in word_problems.SPLITS:
+        subsets, splits = " and ".join(word_problems.SUBSETS), " and ".join(word_problems.SPLITS)
+        raise InputError(f"{name} has the subsets {subsets}, the splits {splits}, and no revisions")
+    rows = enumerate((json.dumps(row).encode() for row in word_problems.generate(split, source.subset)), 1)
     return Table(name, [(Piece(name, "row", {"built_in": name, "split": split}), rows)])

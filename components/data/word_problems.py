@@ -6,6 +6,7 @@ from pawl.components.records import Row
 
 NAME = "word-problems"
 SPLITS = {"train": 2048, "validation": 128}
+SUBSETS = ("solutions", "pairs")
 
 _PEOPLE = ("A farmer", "A baker", "A teacher", "A sailor", "A painter", "A gardener", "A student", "A trader")
 _THINGS = ("apples", "books", "coins", "eggs", "pencils", "shells", "stamps", "stones", "tickets", "marbles")
@@ -24,7 +25,8 @@ _WORDINGS = {
 _LARGEST = 20
 
 
-def generate(split: str) -> list[Row]:
+def generate(split: str, subset: str | None = None) -> list[Row]:
+    """Questions with a bare answer, with a worked one (`solutions`), or with a right and a wrong one (`pairs`)."""
     # No answer is a number of the question, so repeating the question earns nothing.
     pairs = [(high, low) for high in range(3, _LARGEST + 1) for low in range(2, high) if high != 2 * low]
     random.Random(0).shuffle(pairs)
@@ -37,5 +39,11 @@ def generate(split: str) -> list[Row]:
         (a, b), sign = chooser.choice(pairs), chooser.choice("+-")
         wording, who, things = (chooser.choice(options) for options in (_WORDINGS[sign], _PEOPLE, _THINGS))
         question = wording.format(who=who, things=things, a=a, b=b)
-        rows[question] = {"question": question, "answer": str(a + b if sign == "+" else a - b)}
+        right, wrong = (a + b, a - b) if sign == "+" else (a - b, a + b)
+        chosen, rejected = f"{a} {sign} {b} = {right} {things}.", f"{a} {'+-'[sign == '+']} {b} = {wrong} {things}."
+        rows[question] = {
+            None: {"question": question, "answer": str(right)},
+            "solutions": {"prompt": question, "completion": chosen},
+            "pairs": {"prompt": question, "chosen": chosen, "rejected": rejected},
+        }[subset]
     return list(rows.values())

@@ -43,7 +43,7 @@ def idle_settings(recipe: Recipe) -> Iterator[str]:
         needs_a_pass = algorithm.kl_coef or recipe.critic or algorithm.shaping.max_prob_error
         if recipe.train.logprob_tokens and not needs_a_pass:
             yield "train.logprob_tokens has no effect: with one update per rollout and no KL there is no logprob pass."
-    if recipe.data.validation is None and recipe.validation != ValidationSettings():
+    if not recipe.data.has_validation and recipe.validation != ValidationSettings():
         yield "The validation settings have no effect without data.validation."
     saving = recipe.checkpoint
     if saving.keep_best and saving.metric.startswith("validation/") and saving.every % recipe.validation.every:
@@ -60,5 +60,5 @@ def _checkpoint_conflicts(recipe: Recipe) -> Iterator[str]:
         yield "checkpoint.metric and higher_is_better have no effect while checkpoint.keep_best is 0"
     if not saving.metric.startswith(("train/", "validation/")):
         yield "checkpoint.metric must begin with train/ or validation/"
-    if saving.keep_best and saving.metric.startswith("validation/") and recipe.data.validation is None:
+    if saving.keep_best and saving.metric.startswith("validation/") and not recipe.data.has_validation:
         yield f"checkpoint.metric {saving.metric} needs data.validation"

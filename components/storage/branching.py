@@ -21,7 +21,7 @@ from pawl.components.storage.adoption import recipe_text
 from pawl.components.storage.recovery import repair
 from pawl.components.storage.run_directory import RunDirectory
 
-_WEIGHT_SOURCES = ("model", "tokenizer", "critic's model")
+_WEIGHT_SOURCES = ("model", "tokenizer", "critic model")
 _STATE_KEYS = (
     *("model.precision", "model.lora", "train.optimizer.name"),
     *("algorithm.critic.kind", "algorithm.critic.optimizer.name"),

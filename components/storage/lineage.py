@@ -18,7 +18,8 @@ _MAY_CHANGE = (
     *("algorithm.critic.model", "algorithm.advantage.function", "algorithm.loss.function"),
     *("rollout.engine.", "environment.function", "environment.timeout", "environment.workers"),
     *("validation.", "checkpoint.", "resources.", "logging.", "health.", "data.train.", "data.validation."),
-    "data.validation",
+    *("data.train", "data.validation", "environment.model", "environment.revision"),
+    *("environment.microbatch_tokens", "environment.trust_remote_code"),
     *("model.name", "model.revision", "model.tokenizer", "model.chat_template", "model.trust_remote_code"),
 )
 
@@ -31,20 +32,20 @@ def fixed_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def describe_lineage(inputs: Inputs) -> dict[str, Any]:
-    tables = {"train": inputs.train.table, **({"validation": inputs.validation.table} if inputs.validation else {})}
+    datasets = {"train": inputs.train, "validation": inputs.validation}
     model, critic = inputs.model.files, inputs.algorithm.critic
     return {
         "hashes": {
             "model": model_digest(model.folder),
-            **({"critic's model": model_digest(critic.folder)} if critic and critic != model else {}),
+            **({"critic model": model_digest(critic.folder)} if critic and critic != model else {}),
             **inputs.algorithm.own_code,
             "tokenizer": inputs.model.tokenizer_digest,
-            "training data": inputs.train.table.digest(),
+            "training data": inputs.train.digest(),
         },
         "settings": fixed_settings(inputs.recipe),
         "model_commit": inputs.model.files.commit,
-        "validation_data": inputs.validation.table.digest() if inputs.validation else None,
-        "data_sources": {role: table.origin for role, table in tables.items() if table.origin},
+        "validation_data": inputs.validation.digest() if inputs.validation else None,
+        "data_sources": {role: dataset.origins() for role, dataset in datasets.items() if dataset},
         "reward_code": [{"from_step": 1, "function": inputs.reward_name, "sha256": inputs.reward_code}],
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
     }

@@ -11,6 +11,8 @@ from pawl.components.storage import locks
 from pawl.components.storage.run_directory import RunDirectory
 from pawl.infra.mlflow_server import mlflow_folder, tracking_uri
 
+_TAGGED_FILES = 10  # lineage.json has them all.
+
 # What MLflow's own dependencies warn it of is nothing that a user can act on.
 warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"mlflow\.")
 
@@ -27,7 +29,9 @@ def lineage_tags(directory: RunDirectory) -> dict[str, str]:
     hashes |= {"reward code": lineage["reward_code"][-1]["sha256"]}
     tags: dict[str, Any] = {"run_id": lineage["run_id"], "run_dir": directory.path}
     tags |= {f"sha256.{name.replace(' ', '_')}": digest for name, digest in hashes.items()}
-    tags |= {f"data.{role}.{k}": v for role, origin in lineage["data_sources"].items() for k, v in origin.items()}
+    for role, origins in lineage["data_sources"].items():
+        for number, origin in enumerate(origins[:_TAGGED_FILES]):
+            tags |= {f"data.{role}{f'.{number}' * (len(origins) > 1)}.{name}": value for name, value in origin.items()}
     tags |= {f"parent.{name}": lineage.get("parent", {}).get(name) for name in ("run_id", "step")}
     return {f"pawl.{name}": str(value) for name, value in tags.items() if value is not None}
 

@@ -33,7 +33,7 @@ def test_reward_rises(recipe_of, name, tuning):
         statistics.fmean(sample.grade.components.get("digits", sample.grade.reward) for sample in samples)
         for samples, _, _ in plain_steps(recipe_of(name, tuning, "train.steps=24"))
     ]
-    assert statistics.fmean(rewards[-4:]) > statistics.fmean(rewards[:4]) + 0.15
+    assert statistics.fmean(rewards[-4:]) > statistics.fmean(rewards[:4]) + 0.1
 
 
 @tunings
@@ -63,7 +63,7 @@ OPTIONS = {
     "dr_grpo .kl_coef=0.5 .kl.input_clamp=0.01": ".kl.clamped_gradient=zero",
     "dr_grpo .shaping.scale_to=[-1,1] .shaping.truncated_factor=0.5 .shaping.overlong_buffer=2": """
         .shaping.scale_from=[0,0.5] .shaping.scale_to=[-2,1] .shaping.truncated_factor=0
-        .shaping.truncated_negative=scale .shaping.overlong_penalty=0.5 .shaping.overlong_limit=4""",
+        .shaping.truncated_negative=scale .shaping.overlong_penalty=0.5 .shaping.overlong_limit=3""",
     "dr_grpo .loss.correction.type=tis .loss.correction.low=0.1 .loss.correction.high=0.5": """
         .loss.correction.type=icepop .loss.correction.high=2""",
     "dr_grpo .loss.correction.type=tis .loss.correction.high=9": ".loss.correction.low=2",

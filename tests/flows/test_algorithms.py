@@ -1,6 +1,5 @@
 """Every algorithm in a real run: it learns, and a killed worker changes nothing."""
 
-
 import psutil
 import pytest
 import torch

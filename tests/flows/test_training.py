@@ -107,7 +107,7 @@ def test_the_registry_has_the_model_with_the_hashes_of_what_made_it(learned, toy
 
 def test_eval_gives_the_last_validations_figures(learned, toy):
     validation = {name: value for name, value in untimed_metrics(learned)[-1].items() if name.startswith("validation")}
-    assert pipelines.evaluate(toy, model=learned / "model") == validation
+    assert pipelines.evaluate(toy, model=learned / "model").items() >= validation.items()
     assert pipelines.evaluate(toy)["validation/accuracy"] == untimed_metrics(learned)[0]["validation/accuracy"]
 
 

@@ -69,7 +69,7 @@ def test_a_recipe_names_data_by_repository_path_and_revision(recipe_with, tmp_pa
     assert list(opened().train.table) == [{"prompt": "new"}]
     old = opened(revision="HEAD~1")
     assert len(old.train.table) == 640
-    assert describe_lineage(old)["data_sources"]["train"].items() >= {"commit": old_commit, "md5": old_md5}.items()
+    assert describe_lineage(old)["data_sources"]["train"][0].items() >= {"commit": old_commit, "md5": old_md5}.items()
     for source in ({"revision": "absent"}, {"path": "absent"}, {"repo": str(tmp_path / "absent")}, {"path": "data"}):
         with pytest.raises(InputError, match=r"absent.*cannot be fetched|is a folder"):
             opened(**source)

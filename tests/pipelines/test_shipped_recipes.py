@@ -2,16 +2,27 @@ import pytest
 
 from pawl import pipelines
 from pawl.cli.main import build_parser
+from pawl.components.recipe.presets import PRESETS
 from pawl.pipelines.recipe_source import shipped_recipes
 from tests.runs import pawl, untimed_metrics
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_it_loads_and_the_help_names_it(name, capsys):
-    assert pipelines.check(name, recipe_only=True)["recipe"]["algorithm"]["type"] == "grpo"
+    assert pipelines.check(name, recipe_only=True)["recipe"]["model"]["name"].startswith("HuggingFaceTB/")
     with pytest.raises(SystemExit):
         build_parser().parse_args(["train", "--help"])
-    assert name in capsys.readouterr().out
+    assert name in "".join(capsys.readouterr().out.split())
+
+
+def test_every_algorithm_has_one():
+    types = {pipelines.check(name, recipe_only=True)["recipe"]["algorithm"]["type"] for name in shipped_recipes()}
+    assert types == {"grpo", *PRESETS}
+
+
+@pytest.mark.parametrize("name", ["gdpo", "sft-lora", "dpo", "reward-model"])
+def test_its_rows_and_reward_suit_it(name, toy):
+    assert pipelines.check(name, f"model.name={toy['model']['name']}")["data"]["validation_rows"] == 128
 
 
 @pytest.mark.pretrained

@@ -1,0 +1,115 @@
+"""One model's results on a recipe's held-out rows, computed in this process."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from pawl.components.algorithm import build_algorithm
+from pawl.components.backends import build_engine, build_trainer
+from pawl.components.environments.failures import check_gradings, outcomes_of
+from pawl.components.environments.final_answer import final_answer
+from pawl.components.environments.grader import Grader
+from pawl.components.evaluation import interval, majority_reward, pass_at
+from pawl.components.handles import Metrics
+from pawl.components.inputs import Inputs
+from pawl.components.losses.base import LossBatch, sum_counts
+from pawl.components.losses.tally import Tally
+from pawl.components.models.files import ModelFiles
+from pawl.components.packing.microbatches import Packing
+from pawl.components.packing.plan import pack_samples
+from pawl.components.recipe.data_rules import environments
+from pawl.components.recipe.schema import Recipe
+from pawl.components.records import REFERENCE_LOGPROBS, Annotation, Group, Row, Sample, samples_of
+from pawl.components.rollout import roll_out
+from pawl.components.summary import prefixed, rollout_row, summarise_validation
+from pawl.components.trainers.base import LogprobQuery
+
+_OUTPUT = "output"
+
+
+@dataclass(frozen=True)
+class Results:
+    metrics: Metrics
+    measure: str  # What `scores` are: `accuracy`, or `loss`.
+    scores: dict[tuple[str, int], float]  # By dataset and row.
+    samples: list[Row]
+
+
+def sample_and_grade(inputs: Inputs, device: torch.device) -> Results:
+    assert inputs.validation is not None
+    recipe, decode = inputs.recipe, inputs.tokenizer.decode
+    prompts, spec = inputs.validation.draw(range(len(inputs.validation))), inputs.rollout_spec(held_out=True)
+    engine = build_engine(recipe, inputs.model.files, device, decode)
+    groups = roll_out(engine, prompts, spec, partial(decode, skip_special_tokens=True))
+    with Grader(recipe) as grader:
+        notes = grader.annotate(groups)
+    check_gradings(recipe, outcomes_of(groups, notes))
+    groups = [Group(group.prompt, tuple(s.annotated(notes[s.id]) for s in group.samples)) for group in groups]
+
+    rewards, count = [[sample.grade.reward for sample in group.samples] for group in groups], spec.samples_per_prompt
+    scores = {_place(group): statistics.fmean(own) for group, own in zip(groups, rewards, strict=True)}
+    figures = _interval_of("accuracy", scores)
+    if count > 1:
+        for k in sorted({count, *(2**power for power in range(count.bit_length()))}):
+            figures[f"pass@{k}"] = statistics.fmean(pass_at(k, own) for own in rewards)
+        votes = (list(_answers(recipe, group)) for group in groups)
+        figures[f"majority@{count}"] = statistics.fmean(map(majority_reward, votes, rewards))
+    rows = [rollout_row(group, sample) for group in groups for sample in group.samples]
+    return Results(summarise_validation(groups).metrics | prefixed("validation", figures), "accuracy", scores, rows)
+
+
+def compute_loss(inputs: Inputs, base: ModelFiles, device: torch.device) -> Results:
+    """`base` is DPO's reference."""
+    assert inputs.validation is not None
+    algorithm, examples = build_algorithm(inputs.recipe), inputs.validation.examples(range(len(inputs.validation)))
+    groups = [algorithm.prepare(group, inputs.model.pad_token_id) for group in examples]
+    (output,), samples = algorithm.loss.outputs, samples_of(groups)
+    models = {_OUTPUT: inputs.model.files} | ({REFERENCE_LOGPROBS: base} if algorithm.queries else {})
+    for column, files in models.items():
+        samples = _with_column(
+            inputs.recipe, files, device, samples, column, LogprobQuery("policy", algorithm.sampling, output)
+        )
+
+    by_id, total, rows = {sample.id: sample for sample in samples}, Tally(), list[Row]()
+    for group in groups:
+        own = [by_id[sample.id] for sample in group.samples]
+        batch, counts = LossBatch.of(own, torch.device("cpu")), sum_counts(algorithm.loss, own)
+        tally = Tally.of(algorithm.loss({output: batch.columns[_OUTPUT]}, batch, dict.fromkeys(counts, 1.0)))
+        total.add(tally)
+        about = {"source": group.prompt.source, "row": group.prompt.row_index, "prompt": group.prompt.text}
+        rows.append(about | tally.metrics() | {"loss": tally.loss / sum(counts.values())})
+    figures = total.metrics() | {"loss": total.loss / sum(sum_counts(algorithm.loss, samples).values())}
+    measure = "accuracy" if "accuracy" in figures else "loss"
+    scores = {_place(group): row[measure] for group, row in zip(groups, rows, strict=True)}
+    figures |= {"samples": len(groups), **(_interval_of(measure, scores) if measure == "accuracy" else {})}
+    return Results(prefixed("validation", figures), measure, scores, rows)
+
+
+def _with_column(
+    recipe: Recipe, files: ModelFiles, device: torch.device, samples: Sequence[Sample], column: str, query: LogprobQuery
+) -> list[Sample]:
+    trainer = build_trainer(
+        replace(recipe, model=replace(recipe.model, lora=None)), files, device, with_reference=False
+    )
+    packing = Packing(recipe.train.logprob_tokens or recipe.train.microbatch_tokens, trainer.slow_reason is None)
+    values = trainer.logprobs(pack_samples(samples, packing), query)
+    return [sample.annotated(Annotation({column: values[sample.id]})) for sample in samples]
+
+
+def _answers(recipe: Recipe, group: Group) -> Iterator[str | None]:
+    """What the samples vote with: a maths problem's final answer, and otherwise the whole text."""
+    is_maths = environments(recipe)[group.prompt.source].type == "math"
+    for sample in group.samples:
+        answer = final_answer(sample.completion) if is_maths else sample.completion
+        yield " ".join((answer or "").split()) or None
+
+
+def _place(group: Group) -> tuple[str, int]:
+    return group.prompt.source, group.prompt.row_index
+
+
+def _interval_of(name: str, scores: dict[tuple[str, int], float]) -> dict[str, float]:
+    return dict(zip((f"{name}_low", f"{name}_high"), interval(list(scores.values())), strict=True))

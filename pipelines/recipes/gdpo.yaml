@@ -1,0 +1,25 @@
+# GDPO on generated word problems, with one reward for being right and one for being brief.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  precision: float32
+data:
+  train: word-problems
+  validation: word-problems
+  system_prompt: Answer in one short sentence.
+environment:
+  type: python
+  function: pawl.pipelines.example_rewards:right_and_brief
+algorithm:
+  type: gdpo
+  advantage:
+    weights: {right: 1.0, brief: 0.25}
+rollout:
+  prompts_per_step: 8
+  samples_per_prompt: 8
+  max_new_tokens: 16
+train:
+  steps: 20
+  microbatch_tokens: 1024
+  optimizer: {lr: 1.0e-5}
+checkpoint:
+  keep: 1

@@ -1,0 +1,18 @@
+# A reward model for generated word problems: the right operation scores higher than the wrong one.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  precision: float32
+data:
+  train: {name: word-problems, subset: pairs}
+  validation: {name: word-problems, subset: pairs}
+  system_prompt: Answer in one short sentence.
+algorithm:
+  type: reward_model
+train:
+  steps: 30
+  batch_size: 16
+  microbatch_tokens: 1024
+  optimizer: {lr: 1.0e-4}
+  schedule: {warmup: 2, decay: cosine, final_factor: 0.1}
+checkpoint:
+  keep: 1

@@ -28,8 +28,9 @@ def report_lines(result: dict[str, Any]) -> Iterator[str]:
         yield f"Malformed:   {data['malformed_rows']} rows dropped"
 
     titles = ["row"] if len(data["example"]) == 1 else ["chosen answer", "rejected answer"]
+    legend = f", with {_OPEN}trained tokens{_CLOSE}" if trained else ""
     for title, runs in zip(titles, data["example"], strict=True):
-        yield f"\nThe first {title}, as the model reads it{f', with {_OPEN}trained tokens{_CLOSE}' if trained else ''}:\n"
+        yield f"\nThe first {title}, as the model reads it{legend}:\n"
         yield "".join(f"{_OPEN}{_shown(x['text'])}{_CLOSE}" if x["trained"] else _shown(x["text"]) for x in runs)
     yield ""
     yield from result["notes"]

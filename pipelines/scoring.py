@@ -55,9 +55,7 @@ def _attempts(recipe: Recipe, table: Table) -> Iterator[Attempt]:
         try:
             source = row.get("source") if is_mixed else first
             if not isinstance(source, str) or source not in sources:
-                raise ValueError(
-                    f'the recipe\'s datasets are graded differently, so the row needs a "source": {" or ".join(sources)}'
-                )
+                raise ValueError(f'the datasets are graded differently, so it needs a "source": {" or ".join(sources)}')
             yield _attempt(row, source, Columns.of(sources[source]), graded_by[source])
         except ValueError as error:
             raise InputError(f"{table.where(index)}: {error}") from None

@@ -20,10 +20,11 @@ def notes_on(dataset: Dataset) -> Iterator[str]:
         limit, is_prompt = f"model.max_length ({part.encoder.model.max_length})", part.encoder.recipe.on_policy
         overlong, shortened, unknown = map(part.having, (Fit.OVERLONG, Fit.SHORTENED, Fit.UNKNOWN))
         if len(overlong):
-            first = part.table.where(int(overlong[0]))
-            yield f"Dropped {len(overlong)} rows {'whose prompt' if is_prompt else 'that'} cannot fit {limit}. First: {first}"
+            what, first = "whose prompt" if is_prompt else "that", part.table.where(int(overlong[0]))
+            yield f"Dropped {len(overlong)} rows {what} cannot fit {limit}. First: {first}"
         if len(shortened) and is_prompt:
-            yield f"{part.table.name}: in {len(shortened)} rows, {limit} leaves the completion less room than max_new_tokens"
+            effect = "leaves the completion less room than max_new_tokens"
+            yield f"{part.table.name}: in {len(shortened)} rows, {limit} {effect}"
         elif len(shortened):
             yield f"{part.table.name}: cut {len(shortened)} rows to {limit}, so they do not teach the model to stop"
         if len(unknown) and len(overlong) + len(shortened):

@@ -1,6 +1,7 @@
 """Conversations in the form that chat templates read. Faults are `ValueError`s."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 Message = dict[str, Any]
@@ -37,6 +38,15 @@ class Conversation(NamedTuple):
 
 def say(role: str, content: str) -> Message:
     return {"role": role, "content": content}
+
+
+def shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of their common prefix."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:  # Comparing slices is far quicker than comparing items.
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
+    return low
 
 
 def read_messages(value: object, key: str) -> list[Message]:

@@ -2,12 +2,11 @@
 
 import math
 from decimal import Decimal
-from os.path import commonprefix
 from typing import Any
 
 from pawl.components.data import columns as names
 from pawl.components.data.columns import Columns, find, matches, nested, optional, plain_name
-from pawl.components.data.messages import Conversation, Message, from_json_text, read_messages, say
+from pawl.components.data.messages import Conversation, Message, from_json_text, read_messages, say, shared_start
 from pawl.components.recipe.data import RowSettings
 from pawl.components.records import Row
 
@@ -76,8 +75,7 @@ def read_pair(row: Row, columns: Columns) -> tuple[Conversation, Conversation]:
     if chosen == rejected:
         raise ValueError("the chosen and the rejected answer are the same")
     if chosen[0]["role"] != "assistant" or rejected[0]["role"] != "assistant":  # Each is a whole conversation.
-        shared = next((i for i, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), None)
-        shared = min(len(chosen), len(rejected)) - 1 if shared is None else shared
+        shared = min(shared_start(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
         if chosen[0]["role"] != "assistant" or rejected[0]["role"] != "assistant":
             raise ValueError("the chosen and the rejected conversation must be the same up to an assistant's turn")
@@ -137,7 +135,7 @@ def _alpaca(row: Row) -> list[Message] | None:
 def _conversation(row: Row, prompt: list[Message], rest: list[Message]) -> Conversation:
     """With the columns that may stand beside any shape: a system message, and tools."""
     messages, given = prompt + rest, len(prompt)
-    for message in prompt or rest[:-1]:
+    for message in prompt or rest:
         if message["role"] == "user" and message["content"].strip():
             break
     else:
@@ -196,7 +194,7 @@ def _ranked(completions: Any) -> tuple[list[Message], list[Message]]:
 def _split_texts(row: Row, *sides: list[Message]) -> tuple[Conversation, Conversation]:
     """Two texts that begin alike. The prompt is what they share, up to a whole word."""
     texts = [side[0]["content"] for side in sides]
-    shared = commonprefix(texts)
+    shared = texts[0][: shared_start(*texts)]
     word_start = max(shared.rfind(" "), shared.rfind("\n"))
     prompt = shared[:word_start].rstrip() if word_start >= 0 else shared
     # Any other text in the row may be the real prompt, and two answers may begin alike by chance.

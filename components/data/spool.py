@@ -104,8 +104,10 @@ class Table:
     @cached_property
     def text_digest(self) -> str:
         """Much quicker than `digest`, since no row is parsed."""
-        self._file.seek(0)
-        return hashlib.file_digest(self._file, lambda: hashlib.sha256(self._offsets)).hexdigest()
+        digest = hashlib.sha256(self._offsets)
+        for start in range(0, self._offsets[-1], 2**20):
+            digest.update(os.pread(self._file.fileno(), 2**20, start))
+        return digest.hexdigest()
 
     @cached_property
     def _content_digest(self) -> str:

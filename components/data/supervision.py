@@ -8,11 +8,11 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from pawl.components.data.messages import Conversation, Message, say
+from pawl.components.data.messages import Conversation, Message, say, shared_start
 from pawl.components.data.rendering import Renderer
 
 _MARK = "\ue000\ue001"  # Private-use characters, which no filter of a template changes.
@@ -114,15 +114,6 @@ class Supervisor:
     def _render_with(self, conversation: Conversation, turn: int, message: Message, to_continue: bool = False) -> str:
         messages = [*conversation.messages[:turn], message, *conversation.messages[turn + 1 :]]
         return self._renderer.text(conversation._replace(messages=messages), to_continue)
-
-
-def shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """The length of their common prefix."""
-    low, high = 0, min(len(first), len(second))
-    while low < high:  # Comparing slices is far quicker than comparing items.
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
-    return low
 
 
 def _marked(message: Message, pattern: str) -> Message:

@@ -31,7 +31,7 @@ class Survey:
 
     def measure(self, rows: np.ndarray, exactly: bool, enough: int | None = None) -> np.ndarray:
         """The `Fit` of each of these rows, or of as many as it takes to find `enough` that can be used."""
-        inputs = "fit", self.table.text_digest, hashlib.sha256(rows).hexdigest(), exactly, enough
+        inputs = "fit", self.table.text_digest, hashlib.sha256(rows.tobytes()).hexdigest(), exactly, enough
         return remembered(
             len(rows), lambda: (*inputs, self.encoder.identity()), lambda: self._fits(rows, exactly, enough)
         )
@@ -122,8 +122,9 @@ def checked(table: Table, encoder: RowEncoder, index: int) -> tuple[Fit, Encoded
     if encoded.fit != Fit.OVERLONG:
         return encoded.fit, encoded
     if encoder.recipe.data.overlong == "error":
+        noun, limit = "prompt" if encoder.recipe.on_policy else "row", encoder.model.max_length
         raise InputError(
-            f"{table.where(index)}: the {'prompt' if encoder.recipe.on_policy else 'row'} has {max(encoded.lengths)} "
-            f"tokens and cannot fit model.max_length ({encoder.model.max_length}). Raise that, or set data.overlong=drop."
+            f"{table.where(index)}: the {noun} has {max(encoded.lengths)} tokens and cannot fit model.max_length "
+            f"({limit}). Raise that, or set data.overlong=drop."
         )
     return Fit.OVERLONG, None

@@ -54,7 +54,7 @@ class RowSettings(Section):
     system_prompt: str | None = key(None, "Put before each prompt that has no system message of its own.")
     prompt_template: str | None = key(None, "Text around the last user message, with `{prompt}` in its place.")
 
-    def row_settings(self) -> dict[str, str]:
+    def row_settings(self) -> dict[str, Any]:
         """Those that are set."""
         return {field.name: value for field in fields(RowSettings) if (value := getattr(self, field.name)) is not None}
 
@@ -98,5 +98,5 @@ class DataSettings(RowSettings):
     def sources(self, *roles: Role) -> dict[str, DataSource]:
         """As `stated`, by default for both roles, with the settings that each dataset takes from this section."""
         stated = (item for role in roles or ("train", "validation") for item in self.stated(role).items())
-        shared: dict[str, Any] = self.row_settings()
+        shared = self.row_settings()
         return {place: replace(source, **shared | source.row_settings()) for place, source in stated}

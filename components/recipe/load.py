@@ -163,6 +163,7 @@ def _suggestion(name: str, prefix: str, siblings: list[str]) -> str:
         return f": it belongs to another {prefix}type"
     nearest = [prefix + match for match in difflib.get_close_matches(name, siblings, n=1)]
     elsewhere = [dotted for dotted in _FIELDS if dotted.rpartition(".")[2] == name]
+    elsewhere = [dotted for dotted in elsewhere if dotted.startswith(prefix)] or elsewhere
     elsewhere = [dotted for dotted in elsewhere if not dotted.startswith(_PER_DATASET)] or elsewhere
     matches = elsewhere or nearest or difflib.get_close_matches(prefix + name, _FIELDS, n=1, cutoff=0.7)
     return f": did you mean {' or '.join(matches)}?" if matches else f": expected one of {', '.join(siblings)}"

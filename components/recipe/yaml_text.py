@@ -30,7 +30,7 @@ class _LimitError(yaml.MarkedYAMLError):
 class _RecipeLoader(yaml.SafeLoader):
     _depth = _values = _characters = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         """An alias counts as all that it stands for, and is a copy, so that an override changes only one place."""
         is_alias, mark = self.check_event(yaml.AliasEvent), self.peek_event().start_mark
         self._depth += 1

@@ -1,59 +1,24 @@
-import json
+"""Prompts for algorithms that sample."""
+
 import re
 
 import pytest
 
 from pawl.components.data import word_problems
 from pawl.components.data.columns import Columns
-from pawl.components.data.prompts import scan_prompts
-from pawl.components.data.rendering import Renderer, apply_template_setting
-from pawl.components.data.tables import open_table, read_table
+from pawl.components.data.encoding import Fit
+from pawl.components.data.shapes import read_answer, read_prompt
 from pawl.components.errors import InputError
-from pawl.components.recipe.data import DataSource
-from tests.tiny import tiny_tokenizer, write_rows
+from tests.components.datasets import dataset_of
+from tests.tiny import tiny_tokenizer
 
-ROWS = [{"prompt": "caf\u00e9 \u2028 one", "answer": "007"}, {"prompt": "two", "answer": 2, "extra": [None]}]
-LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 MATH = "environment={type: math}"
+ASK, SEVEN = {"role": "user", "content": "q"}, {"role": "assistant", "content": "7"}
 
 
 @pytest.fixture
-def prompts(recipe_with, tmp_path):
-    def scan(rows, *overrides, tokenizer=None, max_length=100, **options):
-        recipe, tokenizer = recipe_with(*overrides), tokenizer or tiny_tokenizer()
-        apply_template_setting(tokenizer, recipe.model)
-        table = read_table(write_rows(tmp_path / "rows.jsonl", rows))
-        renderer = Renderer(tokenizer, recipe.data, recipe.model.chat_template_kwargs)
-        return scan_prompts(table, recipe, renderer, max_length, 3, **options)
-
-    return scan
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("text", ["\n".join(LINES), "\r\n\r\n".join(["", *LINES, " "]), json.dumps(ROWS, indent=2)])
-def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, text, encoding):
-    (tmp_path / "saved.jsonl").write_bytes(text.encode(encoding))
-    table = read_table(tmp_path / "saved.jsonl")
-    assert list(table) == ROWS
-    assert table.digest() == read_table(write_rows(tmp_path / "clean.jsonl", ROWS)).digest()
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b'{"a": 1}\n\n{"a": ', "line 3: not valid JSON"),
-        (b'{"a": 1}\n"text"', "line 2: a row must be a JSON object"),
-        (b'[{"a": 1}, 3]', "row 2: a row must be"),
-        (b'{"a": 1}\n{"a": "caf\xe9"}', "line 2: .*UTF-8"),
-        (b'{"a": ' + b"[" * 100_000, "line 1: not valid JSON"),
-        (b"\n", "has no rows"),
-    ],
-    ids=range(6),
-)
-def test_a_malformed_file_is_reported_with_its_place(tmp_path, content, message):
-    (tmp_path / "bad.jsonl").write_bytes(content)
-    with pytest.raises(InputError, match=f"bad.jsonl.*{message}"):
-        list(read_table(tmp_path / "bad.jsonl"))
+def prompts(toy, tmp_path):
+    return lambda rows, *overrides, **options: dataset_of(toy, tmp_path, rows, *overrides, **options)
 
 
 @pytest.mark.parametrize(
@@ -74,13 +39,29 @@ def test_a_malformed_row_is_reported_with_its_line(prompts, row, message):
         prompts([{"prompt": "fine", "answer": 1}, row], MATH)
 
 
-def test_columns_are_recognised_or_named():
-    turns = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "7"}]
-    for row in ({"Question": "q", "Answer": 7}, {"input": "q", "output": "7"}, {"messages": turns}):
-        assert (Columns().messages(row), Columns().answer(row)) == (turns[:1], "7")
-    assert Columns().answer({"solution": "long", "answer": 1e-7}) == "0.0000001"
-    row = {"prompt": "no", "answer": "no", "a": "q", "b": "7"}
-    assert (Columns("a", "b").prompt_text(row), Columns("a", "b").answer(row)) == ("q", "7")
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"Question": "q", "Answer": 7},
+        {"question": "q", "solution": "long", " Ground Truth": "7"},
+        {"input": "q", "output": "7"},
+        {"instruction": "q", "input": "", "output": "7"},
+        {"messages": [ASK, SEVEN]},
+        {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "7"}]},
+        {"prompt": None, "question": "q", "answer": None, "solution": "7"},
+        {"data_source": "x", "prompt": [ASK], "reward_model": {"style": "rule", "ground_truth": "7"}},
+        {"responses_create_params": {"input": [ASK], "tools": []}, "expected_answer": "7"},
+        {"prompt": [{"role": "User", "content": [{"type": "text", "text": "q"}]}], "answer": "7"},
+    ],
+)
+def test_the_usual_shapes_are_recognised(row):
+    assert (read_prompt(row, Columns()).messages, read_answer(row, Columns())) == ([ASK], "7")
+
+
+def test_columns_may_be_named():
+    row = {"prompt": "no", "answer": "no", "A": "q", "extra": {"b": 1e-7}}
+    columns = Columns("a", "extra.b")
+    assert (read_prompt(row, columns).messages, read_answer(row, columns)) == ([ASK], "0.0000001")
 
 
 @pytest.mark.parametrize(
@@ -118,7 +99,8 @@ def test_a_template_argument_that_does_nothing_is_refused(prompts):
 def test_prompts_at_the_length_limit_follow_the_policy(prompts):
     rows = [{"prompt": "a" * (length - 4)} for length in (17, 18, 19, 20, 21)]  # The template adds four tokens.
     found = prompts(rows, max_length=20)
-    assert (found.usable, found.overlong, found.num_cramped) == ([0, 1, 2], [3, 4], 2)
+    assert found.parts[0].fits.tolist() == [Fit.WHOLE, Fit.SHORTENED, Fit.SHORTENED, Fit.OVERLONG, Fit.OVERLONG]
+    assert [prompt.row_index for prompt in found.draw(range(len(found)))] == [0, 1, 2]
     with pytest.raises(InputError, match="line 4: the prompt has 20 tokens"):
         prompts(rows, "data.overlong=error", max_length=20)
     with pytest.raises(InputError, match="nor any other fits"):
@@ -126,7 +108,7 @@ def test_prompts_at_the_length_limit_follow_the_policy(prompts):
 
 
 def test_each_epoch_draws_every_row_once_in_its_own_order(prompts):
-    found = prompts([{"prompt": str(number)} for number in range(12)], max_rows=10)
+    found = prompts([{"prompt": str(number)} for number in range(10)])
     first, second, other_seed, unshuffled = (
         [prompt.row_index for prompt in found.draw(range(start, start + 10), seed)]
         for start, seed in ((0, 0), (10, 0), (0, 1), (10, None))
@@ -143,16 +125,3 @@ def test_word_problems_are_right_and_validation_shares_no_numbers_with_training(
             a, b = map(int, re.findall(r"\d+", row["question"]))
             assert int(row["answer"]) == (a - b if re.search("left|remain", row["question"]) else a + b)
             assert numbers.setdefault(frozenset((a, b)), split) == split
-
-
-def test_hub_splits_are_chosen_by_role_or_by_name(tmp_path, monkeypatch):
-    import datasets
-
-    for split in ("train", "test"):
-        write_rows(tmp_path / f"{split}.jsonl", [{"question": split}])
-    stored = datasets.load_dataset(str(tmp_path), cache_dir=tmp_path / "cache")
-    monkeypatch.setattr(datasets, "load_dataset", lambda *asked: {("org/set", "main"): stored}[asked])
-    assert list(open_table(DataSource(name="org/set", subset="main"), held_out=False)) == [{"question": "train"}]
-    assert list(open_table(DataSource(name="org/set", subset="main"), held_out=True)) == [{"question": "test"}]
-    with pytest.raises(InputError, match="no split dev, only train, test"):
-        open_table(DataSource(name="org/set", subset="main", split="dev"), held_out=True)

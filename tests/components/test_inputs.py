@@ -6,10 +6,12 @@ from pawl.components.algorithm import build_algorithm
 from pawl.components.backends import build_engine, build_trainer
 from pawl.components.errors import InputError
 from pawl.components.handles import Progress
-from pawl.components.inputs import open_inputs
+from pawl.components.inputs import open_inputs, training_rows_digest
+from pawl.components.recipe.load import load_recipe
 from pawl.components.records import OLD_LOGPROBS, REFERENCE_LOGPROBS, Sampling, samples_of
 from pawl.components.rollout import roll_out
-from tests.tiny import EOS, save_tiny_model, tiny_module, tiny_tokenizer
+from pawl.components.storage.files import hash_file
+from tests.tiny import EOS, save_tiny_model, tiny_module, tiny_tokenizer, write_rows
 
 CUSTOM_CODE = """
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -107,3 +109,15 @@ def test_a_models_own_code_runs_only_when_trusted(recipe_with, tmp_path, device)
             open_inputs(recipe_with(f"model.name={tmp_path}"))
     inputs = open_inputs(recipe_with(f"model.name={tmp_path}", "model.trust_remote_code=true"))
     assert type(build_trainer(inputs.recipe, inputs.model.files, device).models["policy"].module).__name__ == "OwnModel"
+
+
+def test_an_algorithm_that_does_not_sample_gets_examples_and_no_reward(toy, tmp_path):
+    rows = write_rows(tmp_path / "pairs.jsonl", [{"prompt": x, "chosen": "a", "rejected": "b"} for x in "cdef"])
+    data = {"train": str(rows), "validation_split": 1}
+    recipe = load_recipe({"model": toy["model"], "data": data, "algorithm": {"type": "dpo"}})
+    inputs = open_inputs(recipe)
+    assert (inputs.reward_name, inputs.reward_code, inputs.reward_key, inputs.notes()) == (None, None, None, [])
+    assert (len(inputs.train), len(inputs.validation), recipe.data.has_validation) == (3, 1, True)
+    assert [sample.id for sample in samples_of(inputs.train.examples([7, 8], 0))] == ["7-0", "7-1", "8-0", "8-1"]
+    assert inputs.train.digest() == training_rows_digest(recipe) != inputs.validation.digest()
+    assert inputs.train.origins() == [{"source": "train", "path": str(rows), "sha256": hash_file(rows)}]

@@ -6,7 +6,7 @@ from typing import Any
 
 from pawl.components.data.assembly import build_datasets, open_tables, rows_digest
 from pawl.components.data.dataset import Dataset
-from pawl.components.data.findings import note_on_stopping, notes_on
+from pawl.components.data.findings import notes_on, notes_on_template
 from pawl.components.data.rendering import Renderer
 from pawl.components.data.tables import RepositoryReader
 from pawl.components.environments import identity
@@ -74,7 +74,7 @@ class Inputs:
         if self.validation:
             notes += notes_on(self.validation)
         if self.recipe.algorithm.type in ("sft", "dpo"):
-            notes += note_on_stopping(self.train, self.model.stop_token_ids)
+            notes += notes_on_template(self.train, self.model.stop_token_ids)
         return notes
 
 

@@ -38,14 +38,19 @@ def notes_on(dataset: Dataset) -> Iterator[str]:
             yield f"Dropped {count} malformed rows. First: {part.first_fault()}"
 
 
-def note_on_stopping(dataset: Dataset, stop_token_ids: tuple[int, ...]) -> Iterator[str]:
-    sample = dataset.examples([0])[0].samples[0]
-    last = int(sample.token_ids[sample.loss_mask][-1])
-    if sample.finish_reason == "stop" and last not in stop_token_ids:
+def notes_on_template(dataset: Dataset, stop_token_ids: tuple[int, ...]) -> Iterator[str]:
+    """Ways in which a chat template can spoil what the model learns, judged by the first example."""
+    sample, decode = dataset.examples([0])[0].samples[0], dataset.renderer.tokenizer.decode
+    trained = sample.token_ids[sample.loss_mask].tolist()
+    if sample.finish_reason == "length":
+        return
+    if trained[-1] not in stop_token_ids:
         yield (
-            f"An answer ends on {dataset.renderer.tokenizer.decode([last])!r}, which is not one of the model's "
-            "end-of-sequence tokens, so the trained model will not stop there. See model.chat_template."
+            f"An answer ends on {decode(trained[-1:])!r}, which is not one of the model's end-of-sequence tokens, "
+            "so the trained model will not stop there. See model.chat_template."
         )
+    if len(decode(trained)) < 0.8 * len(" ".join(sample.completion.split())):
+        yield "The chat template leaves out part of an answer, such as its reasoning. See model.chat_template."
 
 
 @dataclass(frozen=True)

@@ -95,8 +95,9 @@ class Supervisor:
             limit = shared_start(text, self._render_with(conversation, turn + 1, following))
         if found and found.end() <= limit:
             return found.end()
-        if "tool_calls" in conversation.messages[turn] and closing and closing in text[body_end:limit]:
-            return text.rindex(closing, body_end, limit) + len(closing)
+        if "tool_calls" in conversation.messages[turn]:  # Its result may follow within the same turn.
+            so_far = self._renderer.text(conversation._replace(messages=conversation.messages[: turn + 1]))
+            return max(body_end, min(shared_start(text, so_far), limit))
         return limit if limit == len(text) else body_end + shared_start(closing, text[body_end:limit])
 
     @cached_property

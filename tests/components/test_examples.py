@@ -9,7 +9,7 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from pawl.components.data.findings import note_on_stopping, notes_on
+from pawl.components.data.findings import notes_on, notes_on_template
 from pawl.components.errors import InputError
 from tests.components.datasets import dataset_of
 from tests.tiny import EOS, tiny_tokenizer
@@ -198,10 +198,25 @@ def test_a_tokenizer_without_offsets_gives_the_same_mask(marked):
     assert "assistant\n[b</s>]" in marked({"messages": chat("a", "b", "c")}, SFT, tokenizer=tokenizer)
 
 
-def test_a_template_that_does_not_teach_the_model_to_stop_earns_a_note(examples):
-    for template, count in ((TWO_ENDINGS, 1), (CHATML, 0)):
-        found = examples([{"messages": chat("a", "b")}], SFT, tokenizer=byte_tokenizer(template))
-        assert len([note for note in note_on_stopping(found, (EOS,)) if "'<end>'" in note]) == count
+@pytest.mark.parametrize(
+    ("template", "signs"),
+    [(CHATML, []), (TWO_ENDINGS, ["'<end>'"]), (CHATML.replace("m.content", "m.content[-1]"), ["leaves out part"])],
+    ids=range(3),
+)
+def test_a_template_that_spoils_what_is_learnt_earns_a_note(examples, template, signs):
+    found = examples([{"messages": chat("a", "a long answer")}], SFT, tokenizer=byte_tokenizer(template))
+    assert all(sign in note for sign, note in zip(signs, notes_on_template(found, (EOS,)), strict=True))
+
+
+def test_a_call_is_trained_to_its_end_where_its_result_follows_within_the_turn(marked):
+    template = (
+        TURNS + "{% if m.tool_calls %}A:call({{ m.tool_calls[0].arguments.x }})?{% elif m.role == 'tool' %}"
+        "={{ m.content }} {% else %}{{ m.role[0] | upper }}:{{ m.content }}</s>{% endif %}{% endfor %}"
+        "{{ 'A:' if add_generation_prompt }}"
+    )
+    calling = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"x": 1}}]}
+    row = {"messages": [*chat("a"), calling, {"role": "tool", "content": "3"}, chat("", "b")[1]]}
+    assert marked(row, SFT, tokenizer=byte_tokenizer(template)) == "U:a</s>A:[call(1)?]=3 A:[b</s>]"
 
 
 @pytest.mark.parametrize(

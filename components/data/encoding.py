@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -83,7 +83,9 @@ class RowEncoder:
             ids = np.array(self.renderer.token_ids(conversation, to_continue=True), dtype=np.int32)
             return Tokens(ids, np.zeros(len(ids), dtype=bool))
         answers = conversation.answers()
-        return self._supervisor.tokens(conversation, answers[-1:] if self._only_last else answers)
+        return self._supervisor.tokens(
+            conversation, answers[-1:] if self._only_last else answers, self.model.max_length
+        )
 
     def identity(self) -> tuple[Any, ...]:
         """All that decides what becomes of a row."""
@@ -101,7 +103,8 @@ class RowEncoder:
         )
 
     @cached_property
-    def kind(self) -> str:
+    def kind(self) -> Literal["prompt", "problem", "demonstration", "pair"]:
+        """A problem is a prompt with an answer to compare with."""
         if not self.recipe.on_policy:
             return "pair" if learns_from_pairs(self.recipe) else "demonstration"
         return "problem" if (self.source.environment or self.recipe.environment).type == "math" else "prompt"

@@ -30,9 +30,8 @@ def notes_on(dataset: Dataset) -> Iterator[str]:
         if len(unknown) and len(overlong) + len(shortened):
             long_ones = part.survey.bounds[part.rows] + part.encoder.room > part.encoder.model.max_length
             yield (
-                f"{part.table.name}: that is of {long_ones.sum() - len(unknown)} long rows. {len(unknown)} more are "
-                "measured when they are drawn, and another row stands in for one that cannot fit. "
-                "`pawl check` counts them all."
+                f"{part.table.name}: those were found among {long_ones.sum() - len(unknown)} long rows. Training "
+                f"measures {len(unknown)} more as it draws them, and another row stands in for one that cannot fit."
             )
         if count := len(part.having(Fit.MALFORMED)):
             yield f"Dropped {count} malformed rows. First: {part.first_fault()}"

@@ -13,7 +13,7 @@ from pawl.components.errors import InputError
 _CHUNK = 2**16
 _SPACE = re.compile(r"[\s\ufeff]*")
 _SPANNING = re.compile(r"\[|\{[ \t]*\n")
-_ARRAY = re.compile(r"\[")
+_ARRAY, _BRACE = re.compile(r"\["), re.compile(r"\}")
 _WRAPPED_ARRAY = re.compile(r'\{\s*"(?:data|rows|records|examples|items)"\s*:\s*\[(?=\s*\{)')
 
 
@@ -23,9 +23,8 @@ def json_rows(stream: TextIO, name: str, may_be_wrapped: bool) -> Iterator[tuple
     cursor.peek()
     if may_be_wrapped and cursor.take(_WRAPPED_ARRAY):
         yield from _array_items(cursor)
-        cursor.expect("}")
-        if cursor.peek():
-            raise InputError(f"{cursor.where}: not valid JSON: text follows the end")
+        if not cursor.peek() or not cursor.take(_BRACE) or cursor.peek():
+            raise InputError(f"{cursor.where}: only a closing brace may follow the array of rows")
     elif _SPANNING.match(cursor.rest):
         while cursor.peek():
             yield from _array_items(cursor) if cursor.take(_ARRAY) else [cursor.value()]

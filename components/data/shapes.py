@@ -60,7 +60,9 @@ def read_demonstration(row: Row, columns: Columns) -> Conversation:
     if not columns.answer_key and (ends_on_answer or (len(messages) > 1 and not has_answer)):
         return _with_answers(_conversation(row, [], messages))
     answer = _answer_messages(*find(row, columns.answer_key, names.COMPLETION, "answer"))
-    return _with_answers(_conversation(row, _without_answer(messages), answer))
+    prompt = _without_answer(messages)
+    repeats_prompt = answer[: len(prompt)] == prompt  # As the `chosen` of many preference datasets does.
+    return _with_answers(_conversation(row, prompt, answer[len(prompt) :] if repeats_prompt else answer))
 
 
 def read_pair(row: Row, columns: Columns) -> tuple[Conversation, Conversation]:

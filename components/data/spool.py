@@ -93,10 +93,6 @@ class Table:
         """For rows from a repository: which commit and file they are."""
         return next((piece.origin for piece in self.pieces if "commit" in piece.origin), None)
 
-    def sizes(self) -> np.ndarray:
-        """Of each row, in bytes."""
-        return np.diff(self._offsets)
-
     def digest(self) -> str:
         """A hash of the rows' content, the same however the files are encoded, spaced or named."""
         return self._content_digest

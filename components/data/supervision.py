@@ -6,7 +6,7 @@ and the place where the two texts differ is that turn. This also holds where a t
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -30,34 +30,36 @@ class Supervisor:
         self._tokenizer = renderer.tokenizer
         self._stops = [text for id in stop_token_ids if (text := self._tokenizer.decode([id]))]
 
-    def tokens(self, conversation: Conversation, turns: Sequence[int]) -> Tokens:
-        """The whole conversation, tokenised in one piece, with these turns marked."""
+    def tokens(self, conversation: Conversation, turns: Sequence[int], limit: int) -> Tokens:
+        """The whole conversation, tokenised in one piece, with these turns marked, at least up to `limit` tokens."""
         text = self._renderer.text(conversation)
-        if self._renderer.is_plain(conversation):
-            pieces = self._renderer.plain_turns(conversation)
-            ends = np.cumsum([len(before) + len(own) for before, own in pieces]).tolist()
-            spans = [(ends[turn] - len(pieces[turn][1]), ends[turn]) for turn in turns]
-        else:
-            spans = [self._span(conversation, turn, text) for turn in turns]
-        ids, ranges = self._token_ranges(text, spans)
+        ids, tokens_of = self._tokenised(text)
         opening = self._renderer.opening(conversation, ids)
         trained = np.zeros(len(opening) + len(ids), dtype=bool)
-        for first, end in ranges:
+        for first, end in map(tokens_of, self._spans(conversation, turns, text)):
             trained[len(opening) + first : len(opening) + end] = True
+            if end > limit:  # Each turn costs a rendering of them all.
+                break
         trained[:1] = False  # Nothing predicts the first token.
         return Tokens(np.array(opening + ids, dtype=np.int32), trained)
 
-    def _token_ranges(self, text: str, spans: list[Span]) -> tuple[list[int], list[Span]]:
-        """A token that lies across the edge of a turn belongs to the turn."""
+    def _tokenised(self, text: str) -> tuple[list[int], Callable[[Span], Span]]:
+        """The ids, and the way from characters to tokens. A token that lies across a span's edge belongs to it."""
         encode = self._renderer.encode
         if not self._tokenizer.is_fast:  # It gives no offsets.
             ids = encode(text)
-            return ids, [(shared_start(encode(text[:start]), ids), len(encode(text[:end]))) for start, end in spans]
+            return ids, lambda span: (shared_start(encode(text[: span[0]]), ids), len(encode(text[: span[1]])))
         encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         begins, ends = np.array(encoded["offset_mapping"]).reshape(-1, 2).T
         begins = np.minimum(begins, ends - 1)  # Some tokenizers report a space as an empty span at its end.
-        ranges = [(int((ends <= start).sum()), int((begins < end).sum())) for start, end in spans]
-        return encoded["input_ids"], ranges
+        return encoded["input_ids"], lambda span: (int((ends <= span[0]).sum()), int((begins < span[1]).sum()))
+
+    def _spans(self, conversation: Conversation, turns: Sequence[int], text: str) -> Iterator[Span]:
+        if not self._renderer.is_plain(conversation):
+            return (self._span(conversation, turn, text) for turn in turns)
+        pieces = self._renderer.plain_turns(conversation)
+        ends = np.cumsum([len(before) + len(own) for before, own in pieces]).tolist()
+        return ((ends[turn] - len(pieces[turn][1]), ends[turn]) for turn in turns)
 
     def _span(self, conversation: Conversation, turn: int, text: str) -> Span:
         changed = self._render_with(conversation, turn, _changed_at_the_end(conversation.messages[turn]))

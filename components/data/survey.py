@@ -42,7 +42,8 @@ class Survey:
         if not exactly and len(rows) > SMALL_ROWS:
             fits[(bounds >= 0) & (bounds + self.encoder.room <= limit)] = Fit.WHOLE
         doubtful = np.flatnonzero(fits == Fit.UNKNOWN)
-        is_large = len(doubtful) > MEASURED_ROWS or self.table.sizes()[rows[doubtful]].sum() > MEASURED_BYTES
+        # By the bytes of their text and not of the file, so that how it was saved cannot change what is drawn.
+        is_large = len(doubtful) > MEASURED_ROWS or (bounds[doubtful] % _UNBOUNDED).sum() > MEASURED_BYTES
         if is_large and not exactly and len(doubtful) > SMALL_ROWS:
             sample = np.random.default_rng(0).choice(doubtful, SMALL_ROWS, replace=False)
             must_know = self.encoder.recipe.data.overlong == "error"

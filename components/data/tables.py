@@ -42,8 +42,8 @@ def read_table(path: Path, columns: Columns = Columns()) -> Table:  # noqa: B008
 def read_file(path: Path, name: str, origin: Origin, columns: Columns) -> tuple[Piece, NumberedRows]:
     """`name` and `origin` say what the file is a copy of, if it is one."""
     suffix = paths.format_suffix(path)
-    try:
-        origin = (origin or {"path": name}) | {"sha256": hash_file(path)}
+    try:  # A pipe can be read only once.
+        origin = (origin or {"path": name}) | {"sha256": None if path.is_fifo() else hash_file(path)}
     except OSError as error:
         raise InputError(f"{name}: {error.strerror}") from None
     if suffix in paths.UNREADABLE_SUFFIXES:

@@ -171,6 +171,7 @@ def test_tool_calls_are_trained_and_definitions_and_results_are_not(examples, ma
         ({"instruction": "c", "output": "d", "history": [["a", "b"]]}, "Ua</s>Ab</s>Uc</s>A[d</s>]"),
         ({"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}, "Ua</s>A[b</s>]"),
         ({"messages": [*chat("a"), {**chat("", "b")[1], "weight": 0}, *chat("c", "d")]}, "Ua</s>Ab</s>Uc</s>A[d</s>]"),
+        ({"prompt": "a", "response": chat("a", "b")}, "Ua</s>A[b</s>]"),
         ({"text": "a b"}, "[a b</s>]"),
     ],
 )

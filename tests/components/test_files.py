@@ -4,8 +4,10 @@ import csv
 import gzip
 import io
 import json
+import os
 import random
 import time
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
@@ -165,6 +167,14 @@ def test_a_folder_or_a_glob_is_its_files_in_order_of_name(tmp_path):
     assert [row["prompt"] for row in read_table(tmp_path / "rows*/**/*.jsonl")] == ["a.jsonl", "b/c.jsonl"]
     with pytest.raises(InputError, match="no file matches"):
         read_table(tmp_path / "*.parquet")
+
+
+def test_rows_may_come_through_a_pipe():
+    reading, writing = os.pipe()
+    with os.fdopen(reading), os.fdopen(writing, "w") as stream:
+        stream.write("\n".join(map(json.dumps, ROWS)))
+        stream.close()
+        assert list(read_table(Path(f"/dev/fd/{reading}"))) == ROWS
 
 
 def test_editing_a_file_does_not_change_the_rows_that_were_opened(tmp_path):

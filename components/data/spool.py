@@ -20,6 +20,7 @@ from pawl.components.records import Row
 
 MAX_ROW_BYTES = 16 * 2**20
 MAX_DEPTH = 64
+_BLOCK_BYTES = 2**16
 _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 
 Origin = dict[str, Any]
@@ -57,7 +58,7 @@ class Table:
         self.pieces: list[Piece] = []
         self._starts: list[int] = []  # The index of each piece's first row.
         self._offsets, self._numbers = array("q", [0]), array("q")
-        self._file = tempfile.TemporaryFile(buffering=2**16)  # noqa: SIM115 (open for as long as the table lives)
+        self._file = tempfile.TemporaryFile(buffering=_BLOCK_BYTES)  # noqa: SIM115 (open for as long as the table lives)
         weakref.finalize(self, self._file.close)
         for piece, rows in pieces:
             self._add(piece, rows)
@@ -69,20 +70,16 @@ class Table:
         return len(self._numbers)
 
     def __getitem__(self, index: int) -> Row:
-        start = self._offsets[index]
-        text = os.pread(self._file.fileno(), self._offsets[index + 1] - start, start).decode()
-        try:
-            row = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise not_json(self.where(index), error) from None
-        if not isinstance(row, dict):
-            raise InputError(f'{self.where(index)}: a row must be a JSON object, such as {{"prompt": "..."}}')
-        if text.count("{") + text.count("[") > MAX_DEPTH and _depth(row) > MAX_DEPTH:
-            raise InputError(f"{self.where(index)}: {_TOO_DEEP}")
-        return row
+        return self._parsed(index, self._read(index, index + 1))
 
     def __iter__(self) -> Iterator[Row]:
-        return (self[index] for index in range(len(self)))
+        first, offsets = 0, self._offsets
+        while first < len(self):
+            end = max(first + 1, bisect_right(offsets, offsets[first] + _BLOCK_BYTES) - 1)
+            block, start = self._read(first, end), offsets[first]
+            for index in range(first, end):
+                yield self._parsed(index, block[offsets[index] - start : offsets[index + 1] - start])
+            first = end
 
     def where(self, index: int) -> str:
         piece = self.pieces[bisect_right(self._starts, index) - 1]
@@ -101,8 +98,8 @@ class Table:
     def text_digest(self) -> str:
         """Much quicker than `digest`, since no row is parsed."""
         digest = hashlib.sha256(self._offsets)
-        for start in range(0, self._offsets[-1], 2**20):
-            digest.update(os.pread(self._file.fileno(), 2**20, start))
+        for start in range(0, self._offsets[-1], _BLOCK_BYTES):
+            digest.update(os.pread(self._file.fileno(), _BLOCK_BYTES, start))
         return digest.hexdigest()
 
     @cached_property
@@ -114,6 +111,20 @@ class Table:
             return np.frombuffer(digest.digest(), np.uint8)
 
         return remembered(len(self), lambda: ("digest", self.text_digest), compute).tobytes().hex()
+
+    def _read(self, first: int, end: int) -> bytes:
+        return os.pread(self._file.fileno(), self._offsets[end] - self._offsets[first], self._offsets[first])
+
+    def _parsed(self, index: int, text: bytes) -> Row:
+        try:
+            row = json.loads(text.decode())
+        except (ValueError, RecursionError) as error:
+            raise not_json(self.where(index), error) from None
+        if not isinstance(row, dict):
+            raise InputError(f'{self.where(index)}: a row must be a JSON object, such as {{"prompt": "..."}}')
+        if text.count(b"{") + text.count(b"[") > MAX_DEPTH and _depth(row) > MAX_DEPTH:
+            raise InputError(f"{self.where(index)}: {_TOO_DEEP}")
+        return row
 
     def _add(self, piece: Piece, rows: NumberedRows) -> None:
         self.pieces.append(piece)

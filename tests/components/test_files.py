@@ -169,6 +169,12 @@ def test_a_folder_or_a_glob_is_its_files_in_order_of_name(tmp_path):
         read_table(tmp_path / "*.parquet")
 
 
+def test_rows_of_any_size_are_the_same_in_order_and_by_index(tmp_path):
+    rows = [{"a": "\u00e9" * size} for size in random.Random(0).choices([0, 900, 30_000], k=60)]
+    table = read_table(write_rows(tmp_path / "a.jsonl", rows))
+    assert list(table) == [table[index] for index in range(60)] == rows
+
+
 def test_rows_may_come_through_a_pipe():
     reading, writing = os.pipe()
     with os.fdopen(reading), os.fdopen(writing, "w") as stream:

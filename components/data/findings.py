@@ -20,31 +20,36 @@ def notes_on(dataset: Dataset) -> Iterator[str]:
         limit, is_prompt = f"model.max_length ({part.encoder.model.max_length})", part.encoder.recipe.on_policy
         overlong, shortened, unknown = map(part.having, (Fit.OVERLONG, Fit.SHORTENED, Fit.UNKNOWN))
         if len(overlong):
-            first = part.table.where(int(overlong[0]))
-            yield f"Dropped {len(overlong)} rows {'whose prompt' if is_prompt else 'that'} cannot fit {limit}. First: {first}"
+            what, first = "whose prompt" if is_prompt else "that", part.table.where(int(overlong[0]))
+            yield f"Dropped {len(overlong)} rows {what} cannot fit {limit}. First: {first}"
         if len(shortened) and is_prompt:
-            yield f"{part.table.name}: in {len(shortened)} rows, {limit} leaves the completion less room than max_new_tokens"
+            effect = "leaves the completion less room than max_new_tokens"
+            yield f"{part.table.name}: in {len(shortened)} rows, {limit} {effect}"
         elif len(shortened):
             yield f"{part.table.name}: cut {len(shortened)} rows to {limit}, so they do not teach the model to stop"
         if len(unknown) and len(overlong) + len(shortened):
             long_ones = part.survey.bounds[part.rows] + part.encoder.room > part.encoder.model.max_length
             yield (
-                f"{part.table.name}: that is of {long_ones.sum() - len(unknown)} long rows. {len(unknown)} more are "
-                "measured when they are drawn, and another row stands in for one that cannot fit. "
-                "`pawl check` counts them all."
+                f"{part.table.name}: those were found among {long_ones.sum() - len(unknown)} long rows. Training "
+                f"measures {len(unknown)} more as it draws them, and another row stands in for one that cannot fit."
             )
         if count := len(part.having(Fit.MALFORMED)):
             yield f"Dropped {count} malformed rows. First: {part.first_fault()}"
 
 
-def note_on_stopping(dataset: Dataset, stop_token_ids: tuple[int, ...]) -> Iterator[str]:
-    sample = dataset.examples([0])[0].samples[0]
-    last = int(sample.token_ids[sample.loss_mask][-1])
-    if sample.finish_reason == "stop" and last not in stop_token_ids:
+def notes_on_template(dataset: Dataset, stop_token_ids: tuple[int, ...]) -> Iterator[str]:
+    """Ways in which a chat template can spoil what the model learns, judged by the first example."""
+    sample, decode = dataset.examples([0])[0].samples[0], dataset.renderer.tokenizer.decode
+    trained = sample.token_ids[sample.loss_mask].tolist()
+    if sample.finish_reason == "length":
+        return
+    if trained[-1] not in stop_token_ids:
         yield (
-            f"An answer ends on {dataset.renderer.tokenizer.decode([last])!r}, which is not one of the model's "
-            "end-of-sequence tokens, so the trained model will not stop there. See model.chat_template."
+            f"An answer ends on {decode(trained[-1:])!r}, which is not one of the model's end-of-sequence tokens, "
+            "so the trained model will not stop there. See model.chat_template."
         )
+    if len(decode(trained)) < 0.8 * len(" ".join(sample.completion.split())):
+        yield "The chat template leaves out part of an answer, such as its reasoning. See model.chat_template."
 
 
 @dataclass(frozen=True)

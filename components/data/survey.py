@@ -31,7 +31,7 @@ class Survey:
 
     def measure(self, rows: np.ndarray, exactly: bool, enough: int | None = None) -> np.ndarray:
         """The `Fit` of each of these rows, or of as many as it takes to find `enough` that can be used."""
-        inputs = "fit", self.table.text_digest, hashlib.sha256(rows).hexdigest(), exactly, enough
+        inputs = "fit", self.table.text_digest, hashlib.sha256(rows.tobytes()).hexdigest(), exactly, enough
         return remembered(
             len(rows), lambda: (*inputs, self.encoder.identity()), lambda: self._fits(rows, exactly, enough)
         )
@@ -42,7 +42,8 @@ class Survey:
         if not exactly and len(rows) > SMALL_ROWS:
             fits[(bounds >= 0) & (bounds + self.encoder.room <= limit)] = Fit.WHOLE
         doubtful = np.flatnonzero(fits == Fit.UNKNOWN)
-        is_large = len(doubtful) > MEASURED_ROWS or self.table.sizes()[rows[doubtful]].sum() > MEASURED_BYTES
+        # By the bytes of their text and not of the file, so that how it was saved cannot change what is drawn.
+        is_large = len(doubtful) > MEASURED_ROWS or (bounds[doubtful] % _UNBOUNDED).sum() > MEASURED_BYTES
         if is_large and not exactly and len(doubtful) > SMALL_ROWS:
             sample = np.random.default_rng(0).choice(doubtful, SMALL_ROWS, replace=False)
             must_know = self.encoder.recipe.data.overlong == "error"
@@ -122,8 +123,9 @@ def checked(table: Table, encoder: RowEncoder, index: int) -> tuple[Fit, Encoded
     if encoded.fit != Fit.OVERLONG:
         return encoded.fit, encoded
     if encoder.recipe.data.overlong == "error":
+        noun, limit = "prompt" if encoder.recipe.on_policy else "row", encoder.model.max_length
         raise InputError(
-            f"{table.where(index)}: the {'prompt' if encoder.recipe.on_policy else 'row'} has {max(encoded.lengths)} "
-            f"tokens and cannot fit model.max_length ({encoder.model.max_length}). Raise that, or set data.overlong=drop."
+            f"{table.where(index)}: the {noun} has {max(encoded.lengths)} tokens and cannot fit model.max_length "
+            f"({limit}). Raise that, or set data.overlong=drop."
         )
     return Fit.OVERLONG, None

@@ -11,13 +11,14 @@ from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
 from prefect.context import FlowRunContext
+from prefect.exceptions import Abort, CancelledRun
 from prefect.states import Cancelled, Crashed, State
 
 from pawl.components.errors import PawlError
 from pawl.components.storage.run_directory import RunDirectory
 from pawl.infra.stop import Stop
 
-CANCELLED = "it was cancelled in Prefect"
+_CANCELLED = "it was cancelled in Prefect"
 _POLL_SECONDS = 2
 _OUTAGE_SECONDS = 1800
 _OPEN = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}
@@ -66,6 +67,11 @@ class FlowRuns:
         finally:
             self._running.pop()
 
+    def notice_cancel(self, error: BaseException) -> None:
+        """Prefect may raise it in a flow before the poll has seen it."""
+        if isinstance(error, CancelledRun | Abort):
+            self._stop.request(_CANCELLED)
+
     def wait_for_server(self) -> None:
         deadline = time.monotonic() + _OUTAGE_SECONDS
         while True:
@@ -84,7 +90,7 @@ class FlowRuns:
                     wanted = FlowRunFilter.model_validate({"id": {"any_": list(self._running)}})
                     states = (run.state for run in client.read_flow_runs(flow_run_filter=wanted))
                     if any(state and (state.is_cancelling() or state.is_cancelled()) for state in states):
-                        self._stop.request(CANCELLED)
+                        self._stop.request(_CANCELLED)
 
     def _close_last(self, state: State) -> None:
         """Only for the UI's sake, so a server that does not answer is no failure."""

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
-from prefect.exceptions import Abort, CancelledRun
+from prefect.exceptions import Abort
 
 from pawl.components.errors import CannotLearnError, DamagedError, PawlError, WorkerLostError
 from pawl.components.handles import Progress
 from pawl.components.storage.recovery import repair
-from pawl.infra.flow_runs import CANCELLED, is_outage
+from pawl.infra.flow_runs import is_outage
 from pawl.infra.session import Session
 from pawl.infra.workers.trainer import TrainerWorker
 
@@ -23,8 +23,7 @@ def persevere(session: Session, attempt: Callable[[], Result]) -> Result:
         try:
             return attempt()
         except (Exception, Abort) as error:
-            if isinstance(error, CancelledRun | Abort):
-                session.stop.request(CANCELLED)
+            session.flow_runs.notice_cancel(error)
             if session.stop.reason or isinstance(error, CannotLearnError):
                 _save_last(session)
                 session.stop.check()

@@ -95,10 +95,10 @@ def _run(
 
 def _call_flow(session: "Session", run: RunHandle) -> None:
     """The flow recovers from what happens within it. This covers Prefect's calls at its start and end."""
-    from prefect.exceptions import Abort, CancelledRun
+    from prefect.exceptions import Abort
 
     from pawl.flows.training_run import training_run
-    from pawl.infra.flow_runs import CANCELLED, is_outage
+    from pawl.infra.flow_runs import is_outage
 
     for tries_left in range(session.recipe.resources.max_restarts, -1, -1):
         try:
@@ -107,8 +107,7 @@ def _call_flow(session: "Session", run: RunHandle) -> None:
         except (Exception, Abort) as error:
             if session.directory.is_finished():
                 return None
-            if isinstance(error, CancelledRun | Abort):
-                session.stop.request(CANCELLED)
+            session.flow_runs.notice_cancel(error)
             if not is_disk_full(error):
                 session.stop.check()
             if not tries_left or not is_outage(error):

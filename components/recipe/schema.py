@@ -128,7 +128,9 @@ class CheckpointSettings(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class HealthSettings(Section):
-    flat_reward_steps: int | None = key(25, "Steps in which no prompt's samples differ in reward.", ge=1)
+    flat_reward_steps: int | None = key(
+        25, "Steps in which no prompt's samples differ in reward, or all are masked.", ge=1
+    )
     failing_grader_steps: int | None = key(3, "Steps in which at least half of the gradings fail.", ge=1)
     non_finite_steps: int | None = key(3, "Steps with a gradient that is not finite.", ge=1)
     drift_steps: int | None = key(5, "Steps with `train/token_mult_prob_error` above `max_prob_error`.", ge=1)

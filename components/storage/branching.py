@@ -22,10 +22,7 @@ from pawl.components.storage.recovery import repair
 from pawl.components.storage.run_directory import RunDirectory
 
 _WEIGHT_SOURCES = ("model", "tokenizer", "critic model")
-_STATE_KEYS = (
-    *("model.precision", "model.lora", "train.optimizer.name"),
-    *("algorithm.critic.kind", "algorithm.critic.optimizer.name"),
-)
+_STATE_KEYS = ("model.lora", "train.optimizer.name", "algorithm.critic.kind", "algorithm.critic.optimizer.name")
 
 
 def steps_within_reach(directory: RunDirectory) -> list[int]:
@@ -69,7 +66,7 @@ def branch(parent: RunDirectory, step: int, inputs: Inputs, path: Path, from_sta
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} exists already. Choose another --run-dir for the fork.")
     require_within_reach(parent, step)
-    _require_same_model(theirs, ours)
+    _require_same_model(theirs, ours, step)
     if "loss code" in lineage.changed(theirs["hashes"], ours["hashes"]):
         _require_replayable(parent, step)
     if (inputs.recipe.train.steps or step) < step:
@@ -104,11 +101,12 @@ def branch(parent: RunDirectory, step: int, inputs: Inputs, path: Path, from_sta
     return RunDirectory(path)
 
 
-def _require_same_model(theirs: dict[str, Any], ours: dict[str, Any]) -> None:
+def _require_same_model(theirs: dict[str, Any], ours: dict[str, Any], step: int) -> None:
     changed = [f"the {name}" for name in lineage.changed(theirs["hashes"], ours["hashes"]) if name in _WEIGHT_SOURCES]
-    changed += [key for key in lineage.changed(theirs["settings"], ours["settings"]) if key.startswith(_STATE_KEYS)]
+    fixed = ("model.precision", *(_STATE_KEYS if step else ()))  # At step 0 there is no state yet.
+    changed += [key for key in lineage.changed(theirs["settings"], ours["settings"]) if key.startswith(fixed)]
     types = {each["settings"]["algorithm.type"] for each in (theirs, ours)}
-    if len(types) > 1 and not types <= set(tags(GrpoSettings)):
+    if step and len(types) > 1 and not types <= set(tags(GrpoSettings)):
         changed = ["algorithm.type"]
     if changed:
         raise InputError(

@@ -8,6 +8,7 @@ from pawl.components.algorithm import build_algorithm
 from pawl.components.engines.base import Engine
 from pawl.components.models.files import ModelFiles
 from pawl.components.models.hardware import choose_dtype
+from pawl.components.recipe.optimisation import OptimizerSettings
 from pawl.components.recipe.schema import Recipe
 from pawl.components.records import Role
 from pawl.components.trainers.base import Trainer, TrainerSettings
@@ -22,7 +23,7 @@ def trainer_settings(recipe: Recipe, role: Role = "policy") -> TrainerSettings:
 
 
 def build_trainer(
-    recipe: Recipe, files: ModelFiles, device: torch.device, role: Role = "policy", with_reference: bool = True
+    recipe: Recipe, files: ModelFiles, device: torch.device, role: Role = "policy", to_train: bool = True
 ) -> Trainer:
     from pawl.components.models.language_model import LanguageModel
     from pawl.components.models.score_model import ScoreModel
@@ -34,9 +35,12 @@ def build_trainer(
         from pawl.components.models.adapter import Adapter
 
         adapter = Adapter(model.module, recipe.model.lora, files)
-    reference = with_reference and role == "policy" and "reference" in build_algorithm(recipe).models
+    reference = to_train and role == "policy" and "reference" in build_algorithm(recipe).models
     dtype = choose_dtype(recipe.model.precision, device)
-    return TorchTrainer(model, trainer_settings(recipe, role), dtype, reference, adapter)
+    settings = trainer_settings(recipe, role)
+    if not to_train:  # A named optimiser may not be installed where a model is only scored or exported.
+        settings = TrainerSettings(dict.fromkeys(settings.optimizers, OptimizerSettings()))
+    return TorchTrainer(model, settings, dtype, reference, adapter)
 
 
 def build_engine(recipe: Recipe, files: ModelFiles, device: torch.device, decode: Callable[[list[int]], str]) -> Engine:

@@ -33,7 +33,7 @@ _OUTPUT = "output"
 @dataclass(frozen=True)
 class Results:
     metrics: Metrics
-    measure: str  # What `scores` are: `accuracy`, or `loss`.
+    measure: str  # What two models are compared by: `accuracy`, or `loss`.
     scores: dict[tuple[str, int], float]  # By dataset and row.
     samples: list[Row]
 
@@ -51,7 +51,7 @@ def sample_and_grade(inputs: Inputs, device: torch.device) -> Results:
 
     rewards, count = [[sample.grade.reward for sample in group.samples] for group in groups], spec.samples_per_prompt
     scores = {_place(group): statistics.fmean(own) for group, own in zip(groups, rewards, strict=True)}
-    figures = _interval_of("accuracy", scores)
+    figures = _interval_of("accuracy", list(scores.values()))
     if count > 1:
         for k in sorted({count, *(2**power for power in range(count.bit_length()))}):
             figures[f"pass@{k}"] = statistics.fmean(pass_at(k, own) for own in rewards)
@@ -82,18 +82,18 @@ def compute_loss(inputs: Inputs, base: ModelFiles, device: torch.device) -> Resu
         about = {"source": group.prompt.source, "row": group.prompt.row_index, "prompt": group.prompt.text}
         rows.append(about | tally.metrics() | {"loss": tally.loss / sum(counts.values())})
     figures = total.metrics() | {"loss": total.loss / sum(sum_counts(algorithm.loss, samples).values())}
-    measure = "accuracy" if "accuracy" in figures else "loss"
-    scores = {_place(group): row[measure] for group, row in zip(groups, rows, strict=True)}
-    figures |= {"samples": len(groups), **(_interval_of(measure, scores) if measure == "accuracy" else {})}
-    return Results(prefixed("validation", figures), measure, scores, rows)
+    figures["samples"] = len(groups)
+    if "accuracy" in figures:
+        figures |= _interval_of("accuracy", [row["accuracy"] for row in rows])
+    # Not by accuracy: a base model ties on every pair, and so would seem to lose to any other.
+    scores = {_place(group): row["loss"] for group, row in zip(groups, rows, strict=True)}
+    return Results(prefixed("validation", figures), "loss", scores, rows)
 
 
 def _with_column(
     recipe: Recipe, files: ModelFiles, device: torch.device, samples: Sequence[Sample], column: str, query: LogprobQuery
 ) -> list[Sample]:
-    trainer = build_trainer(
-        replace(recipe, model=replace(recipe.model, lora=None)), files, device, with_reference=False
-    )
+    trainer = build_trainer(replace(recipe, model=replace(recipe.model, lora=None)), files, device, to_train=False)
     packing = Packing(recipe.train.logprob_tokens or recipe.train.microbatch_tokens, trainer.slow_reason is None)
     values = trainer.logprobs(pack_samples(samples, packing), query)
     return [sample.annotated(Annotation({column: values[sample.id]})) for sample in samples]
@@ -111,5 +111,5 @@ def _place(group: Group) -> tuple[str, int]:
     return group.prompt.source, group.prompt.row_index
 
 
-def _interval_of(name: str, scores: dict[tuple[str, int], float]) -> dict[str, float]:
-    return dict(zip((f"{name}_low", f"{name}_high"), interval(list(scores.values())), strict=True))
+def _interval_of(name: str, scores: Sequence[float]) -> dict[str, float]:
+    return dict(zip((f"{name}_low", f"{name}_high"), interval(scores), strict=True))

@@ -1,11 +1,11 @@
 """Everything that a recipe refers to, opened and checked before any resource is taken."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pawl.components.algorithm_inputs import AlgorithmInputs, open_algorithm_inputs
-from pawl.components.data.assembly import build_datasets, open_tables, rows_digest
+from pawl.components.data.assembly import Tables, build_datasets, open_tables, rows_digest
 from pawl.components.data.dataset import Dataset
 from pawl.components.data.findings import notes_on, notes_on_template
 from pawl.components.data.rendering import Renderer
@@ -82,9 +82,20 @@ class Inputs:
 
 def open_inputs(recipe: Recipe, read_repository: RepositoryReader | None = None) -> Inputs:
     """The cheap checks come first, so that a mistyped file name is reported at once."""
-    tables = open_tables(recipe.data, "train", read_repository) | open_tables(
-        recipe.data, "validation", read_repository
-    )
+    train = open_tables(recipe.data, "train", read_repository)
+    return _open(recipe, train | open_tables(recipe.data, "validation", read_repository))
+
+
+def open_held_out(recipe: Recipe, read_repository: RepositoryReader | None = None) -> Inputs:
+    """For evaluating. The held-out rows also stand in for the training rows, which need not be at hand."""
+    if recipe.data.validation is None:
+        return open_inputs(recipe, read_repository)
+    tables = open_tables(recipe.data, "validation", read_repository)
+    stand_ins = {place.replace("validation", "train"): table for place, table in tables.items()}
+    return _open(replace(recipe, data=replace(recipe.data, train=recipe.data.validation)), tables | stand_ins)
+
+
+def _open(recipe: Recipe, tables: Tables) -> Inputs:
     reward_code = identity.reward_code(recipe) if recipe.on_policy else None
     model, tokenizer = inspect_model(recipe.model)
     for token_id in recipe.rollout.stop_token_ids:

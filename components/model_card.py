@@ -5,10 +5,9 @@ from typing import Any
 
 import yaml
 
-from pawl.components.recipe.keys import as_mapping, flatten
 from pawl.components.recipe.presets import stated_keys
 from pawl.components.recipe.schema import Recipe
-from pawl.components.storage.lineage import reward_at
+from pawl.components.storage.lineage import fixed_settings, reward_at
 
 _SHOWN_METRICS = ("train/reward", "train/loss", "validation/accuracy", "validation/loss")
 
@@ -30,10 +29,12 @@ def model_card(recipe: Recipe, lineage: dict[str, Any], metrics: list[dict[str, 
         sources["reward"], sources["SHA-256 of the reward"] = reward_at(lineage, step)
     if parent := lineage.get("parent"):
         sources["forked from"] = f"{parent['run_id']} at step {parent['step']}"
-    stated = {*stated_keys(recipe), "algorithm.type", "train.optimizer.lr"}
-    settings = {
-        key: x for key, x in flatten(as_mapping(recipe)).items() if key in stated and key in lineage["settings"]
-    }
+        hashes = parent["hashes"].items()
+        sources |= {f"SHA-256 of the parent's {name}": x for name, x in hashes if x != lineage["hashes"].get(name)}
+    if parent and step <= parent["step"]:
+        sources["note"] = "these weights are the parent's, and the fork's own data and code had no part in them"
+    stated = tuple(f"{key}." for key in (*stated_keys(recipe), "algorithm.type", "train.optimizer.lr"))
+    settings = {key: value for key, value in fixed_settings(recipe).items() if f"{key}.".startswith(stated)}
     latest = {
         name: (line["step"], line[name]) for line in metrics for name in _SHOWN_METRICS if line.get(name) is not None
     }

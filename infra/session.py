@@ -9,6 +9,7 @@ from pawl.components.handles import Batch, Listener, Progress, RunHandle
 from pawl.components.inputs import Inputs
 from pawl.components.recipe.load import load_recipe
 from pawl.components.recipe.schema import Recipe
+from pawl.components.storage.branching import require_same_losses
 from pawl.components.storage.run_directory import RunDirectory
 from pawl.infra.flow_runs import FlowRuns
 from pawl.infra.meter import Meter
@@ -49,7 +50,9 @@ class Session:
         self.last_finished_step = directory.metrics.last_step()
         lineage = directory.lineage()
         self.origin = lineage["hashes"]["model"]  # Part of journal keys, in place of the weights' bytes.
-        self._inherited = [(x["through_step"], load_recipe(x["recipe"])) for x in lineage.get("earlier_recipes", [])]
+        self.critic_origin = lineage["hashes"].get("critic model")
+        self._earlier = lineage.get("earlier_recipes", [])
+        self._inherited = [(x["through_step"], load_recipe(x["recipe"])) for x in self._earlier]
 
     @classmethod
     def of(cls, run: RunHandle) -> "Session":
@@ -76,6 +79,7 @@ class Session:
 
     def batches_to_replay(self, progress: Progress) -> Iterator[Batch]:
         """Of the finished steps after `progress`. One that only collected matters only if it is the last."""
+        require_same_losses(self._earlier, progress.step)
         for step in range(progress.step + 1, self.last_finished_step + 1):
             record = self.journal.trained(step)
             assert record is not None

@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pawl.components.errors import InputError
 from pawl.components.evaluation import paired_difference
 from pawl.components.handles import Metrics
-from pawl.components.inputs import open_inputs
+from pawl.components.inputs import open_held_out
 from pawl.components.models.files import find_files
+from pawl.components.recipe.keys import as_mapping
 from pawl.components.recipe.load import load_recipe
 from pawl.components.recipe.schema import Recipe
 from pawl.components.storage.branching import stored_recipe
@@ -48,8 +49,8 @@ def evaluate(
     metrics, and `samples` one for a line per sample.
     """
     for file in filter(None, (output, samples)):
-        if Path(file).is_dir():
-            raise InputError(f"{file} is a folder, and not a file to write.")
+        if Path(file).exists() and not Path(file).is_file():
+            raise InputError(f"{file} is not a plain file to write to.")
     recipe, own_model = _recipe_and_model(source, overrides, data, k)
     if not recipe.data.has_validation:
         raise InputError("data.validation or --data is required: it names the rows to evaluate on")
@@ -79,9 +80,8 @@ def evaluate(
 def _recipe_and_model(
     source: RecipeSource, overrides: Sequence[str], data: PathText | None, k: int | None
 ) -> tuple[Recipe, PathText]:
-    # The training rows are replaced too, so that they need not be at hand.
-    given = [f"data.{role}={os.fspath(data)}" for role in ("train", "validation")] if data else []
-    settings = [*given, *["data.validation_split=null", "validation.max_rows=null"] * bool(data), *overrides]
+    of_the_data = [x for x in overrides if data and x.startswith("data.validation.")]
+    settings = [override for override in overrides if override not in of_the_data]
     own_model: PathText = BASE
     if not isinstance(source, str | os.PathLike):
         recipe = resolve_recipe(source, settings)
@@ -90,9 +90,11 @@ def _recipe_and_model(
     elif Path(source).is_dir() or ("/" in str(source) and not Path(source).exists() and not _is_yaml(source)):
         if not data:
             raise InputError(f"{source} is not a recipe or a run. If it is a model, name the rows with --data.")
-        recipe = load_recipe({"model": {"name": source}}, settings)
+        recipe = load_recipe({"model": {"name": source}, "data": {"train": data}}, settings)
     else:
         recipe = resolve_recipe(source, settings)
+    if data:
+        recipe = load_recipe(_with_rows(recipe, data, settings), of_the_data)
     if k is None:
         return recipe, own_model
     if k < 1 or not recipe.on_policy:
@@ -101,6 +103,19 @@ def _recipe_and_model(
     if k > 1 and not held_out.temperature:  # Greedy samples would all be the same.
         held_out = replace(held_out, **vars(recipe.rollout.sampling))
     return replace(recipe, validation=held_out), own_model
+
+
+def _with_rows(recipe: Recipe, rows: PathText, overrides: Sequence[str]) -> dict[str, Any]:
+    """The new rows are read and graded as the recipe's held-out rows are."""
+    sources = (recipe.data.stated("validation") or recipe.data.stated("train")).values()
+    ways = [x.row_settings() | {"environment": x.environment and as_mapping(x.environment)} for x in sources]
+    if any(way != ways[0] for way in ways):
+        raise InputError("--data: the recipe's datasets are read or graded in different ways. Set data.validation.")
+    mapping = as_mapping(recipe)
+    mapping["data"] |= {role: ways[0] | {"name": rows} for role in ("train", "validation")} | {"validation_split": None}
+    if not any(override.startswith("validation.max_rows=") for override in overrides):
+        mapping["validation"]["max_rows"] = None
+    return mapping
 
 
 def _is_yaml(source: PathText) -> bool:
@@ -124,7 +139,7 @@ def _results(recipe: Recipe, name: str, overrides: Sequence[str]) -> "Results":
     logging.disable_progress_bar()
     device = torch.device("cuda" if torch.cuda.is_available() and recipe.resources.gpus_per_node else "cpu")
     with _with_model(recipe, name, overrides) as own:
-        inputs = open_inputs(own, read_repository)
+        inputs = open_held_out(own, read_repository)
         if recipe.on_policy:
             return sample_and_grade(inputs, device)
         needs_base = recipe.algorithm.type == "dpo"

@@ -1,6 +1,5 @@
 """Write a run's checkpoint in Hugging Face format, in this process."""
 
-import contextlib
 import os
 import shutil
 from collections.abc import Sequence
@@ -67,9 +66,9 @@ def chosen_step(directory: RunDirectory, wanted: int | None) -> int:
 def model_folder(directory: RunDirectory, step: int, overrides: Sequence[str], scratch: Path) -> Path:
     """The run's own `model/` if that is this step's and is sound. Otherwise `scratch`, filled from the checkpoint."""
     recipe, lineage = load_recipe(stored_recipe(directory, step), overrides), directory.lineage()
-    with contextlib.suppress(FileNotFoundError):
-        if step == _final_step(directory) and model_digest(directory.model_folder) == lineage["final_model"]["sha256"]:
-            return directory.model_folder
+    faults = directory.checksums.faults(directory.model_folder, directory.adapter_folder)
+    if step == _final_step(directory) and not any(faults):
+        return directory.model_folder
     if fault := directory.checkpoints.fault(step):
         raise DamagedError(f"The checkpoint of step {step} cannot be used: {fault}.")
     model, _ = inspect_model(recipe.model)
@@ -83,7 +82,7 @@ def model_folder(directory: RunDirectory, step: int, overrides: Sequence[str], s
     from pawl.components.backends import build_trainer
 
     logging.disable_progress_bar()
-    trainer = build_trainer(recipe, model.files, torch.device("cpu"), with_reference=False)
+    trainer = build_trainer(recipe, model.files, torch.device("cpu"), to_train=False)
     trainer.load(directory.checkpoints.path(step), with_optimizer=False)
     trainer.export(scratch)
     complete_model_folder(scratch, recipe, model)

@@ -43,7 +43,7 @@ def launch(
                     mirror.fetch_if_needed()
                 adopt(directory, inputs, listener)
                 if trial_of:
-                    directory.update_state(total_steps=trial_of)
+                    directory.update_state(total_steps=trial_of, is_trial=True)
                 for note in inputs.notes():
                     listener(note)
                 with mirror.following() if mirror else nullcontext(lambda: None) as push:

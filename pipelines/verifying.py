@@ -68,7 +68,8 @@ def _chosen_step(directory: RunDirectory, wanted: int | None) -> int:
     """By default the newest with a checkpoint, so that weights can be compared too."""
     history, last = directory.lineage()["reward_code"], directory.metrics.last_step()
     inherited = directory.lineage().get("parent", {}).get("step", 0)
-    first = max(history[-1]["from_step"], inherited + 1)  # Earlier steps had other code or another recipe.
+    # Earlier steps had other code, another recipe or another decay.
+    first = max(history[-1]["from_step"], inherited + 1, directory.lineage().get("schedule_from_step", 1))
     possible = [step + 1 for step in steps_within_reach(directory) if first <= step + 1 <= last]
     if not possible or (wanted is not None and wanted not in possible):
         listed = as_ranges(possible) or "none, so use --no-replay"

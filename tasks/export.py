@@ -17,14 +17,15 @@ def export(run: RunHandle, progress: Progress) -> None:
     session = Session.of(run)
     directory, model = session.directory, session.directory.model_folder
     if session.recipe.mode == "train":
+        session.saver.begin(progress)
+        session.saver.check(wait=True)
+        session.saver.prune(progress.step)
+    if session.recipe.mode == "train" and not directory.state().get("is_trial"):
         if not any(line.get("train/updates") and line["train/global_valid_toks"] for line in directory.metrics.read()):
             raise PawlError(
                 "The policy had no update: its gradients were not finite, its samples were all left out, or the "
                 "critic was still warming up. There is no model to export."
             )
-        session.saver.begin(progress)
-        session.saver.check(wait=True)
-        session.saver.prune(progress.step)
         if session.recipe.model.lora:
             _write(session, TrainerWorker.export_adapter, directory.adapter_folder)
         _write(session, TrainerWorker.export, model)

@@ -19,9 +19,10 @@ def logprob(run: RunHandle, batch: Batch) -> Batch:
         is_apart = query.model == "critic" and pools.critic_pool in pools.learners
         by_pool[pools.critic_pool if is_apart else pools.trainer_pool][column] = query
     samples = replace(batch, entries=batch.entries[:1])  # Without their rewards, so that others leave it valid.
+    critic = session.recipe.critic and (session.recipe.critic.kind, session.critic_origin)
     with session.meter.stage("logprob", pools.trainer_pool):
         for pool, queries in by_pool.items():
-            entry = session.journal.entry(batch.step, "logprob", samples.entries, queries)
+            entry = session.journal.entry(batch.step, "logprob", samples.entries, queries, critic)
             if session.journal.result(entry) is None:
                 session.stop.check()
                 pools.holding(pool).call(TrainerWorker.logprob, entry, samples, queries)

@@ -25,6 +25,7 @@ ON_POLICY = {
     "dr_grpo": "algorithm.type=dr_grpo train.activation_checkpointing=true",
     "ppo": f"algorithm.type=ppo {_TWO_UPDATES} algorithm.critic.warmup_steps=1 algorithm.critic.optimizer.lr=3e-3",
     "ppo-head": f"algorithm.type=ppo {_TWO_UPDATES} algorithm.critic.kind=head algorithm.critic.optimizer.lr=3e-3",
+    "ppo-ranks": "algorithm.type=ppo algorithm.critic.workers=2 resources.colocate=false algorithm.kl_coef=0.001",
     "own": "algorithm.advantage.function={folder}/own.py:advantage algorithm.loss.function={folder}/own.py:loss",
 }
 OFFLINE = {

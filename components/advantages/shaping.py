@@ -25,4 +25,4 @@ def shape_rewards(
 def prob_errors(batch: LossBatch) -> Tensor:
     """For each sample, the mean factor by which sampler and trainer disagree on a token's probability."""
     gaps = (batch.columns[SAMPLER_LOGPROBS] - batch.columns[OLD_LOGPROBS]).abs()
-    return batch.sample_mean(gaps.exp(), gaps.isfinite())
+    return batch.sample_mean(gaps.nan_to_num(posinf=0).exp(), gaps.isfinite())  # Without what the filter removed.

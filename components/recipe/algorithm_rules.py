@@ -37,6 +37,10 @@ def optimisers(recipe: Recipe) -> Iterator[tuple[str, OptimizerSettings, Schedul
         yield "algorithm.critic.", recipe.critic.optimizer, recipe.critic.schedule
 
 
+def follows_length(recipe: Recipe) -> bool:
+    return any(schedule.follows_length for _, _, schedule in optimisers(recipe))
+
+
 def own_functions(recipe: Recipe) -> dict[str, str]:
     """The references to the user's maths, by the section of `algorithm` that holds each."""
     algorithm = recipe.algorithm
@@ -121,11 +125,15 @@ def _rollout_conflicts(recipe: Recipe, algorithm: GrpoSettings | PpoSettings) ->
         )
     compares = algorithm.dynamic_sampling is not None
     if isinstance(algorithm, GrpoSettings) and not algorithm.advantage.function:
-        compares |= algorithm.advantage.baseline != "none"
+        compares |= algorithm.advantage.baseline != "none" and recipe.mode == "train"
         if algorithm.advantage.per_component and algorithm.kl_coef and algorithm.kl.applied_to == "reward":
             yield "algorithm.kl.applied_to reward cannot be combined with algorithm.advantage.per_component"
-    if compares and rollout.samples_per_prompt == 1 and recipe.mode == "train":
+    if compares and rollout.samples_per_prompt == 1:
         yield "rollout.samples_per_prompt is 1, but a baseline and dynamic sampling compare the samples of a prompt"
+    if recipe.critic and train.steps and recipe.critic.warmup_steps >= train.steps:
+        yield "algorithm.critic.warmup_steps leaves the policy none of train.steps"
+    if recipe.critic and recipe.critic.kind == "head" and recipe.critic.optimizer.name == "muon":
+        yield "algorithm.critic.optimizer.name muon is for hidden layers, and a value head has none"
     if algorithm.dynamic_sampling and train.epochs:
         yield "algorithm.dynamic_sampling needs train.steps, since the steps of an epoch are not known in advance"
     ranges = {"advantage.clip": algorithm.advantage.clip, "shaping.scale_from": shaping.scale_from}

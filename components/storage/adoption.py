@@ -9,6 +9,7 @@ import yaml
 from pawl.components.errors import InputError
 from pawl.components.handles import Progress
 from pawl.components.inputs import Inputs
+from pawl.components.recipe.algorithm_rules import follows_length
 from pawl.components.recipe.keys import as_mapping
 from pawl.components.recipe.schema import Recipe
 from pawl.components.storage import files, lineage
@@ -50,6 +51,8 @@ def adopt(directory: RunDirectory, inputs: Inputs, tell: Callable[[str], None]) 
         current = stored
     elif steps_done:
         current = lineage.continued(stored, current, trained.step + 1)
+        if follows_length(inputs.recipe) and directory.state().get("total_steps") != inputs.total_steps(trained):
+            current["schedule_from_step"] = trained.step + 1
     else:  # Nothing is trained yet, so anything may change, but a change voids the first validation.
         stored_recipe = directory.recipe_file.read_bytes() if directory.recipe_file.exists() else None
         if stored and lineage.differences(stored, current):

@@ -12,7 +12,7 @@ import yaml
 from pawl.components.errors import InputError
 from pawl.components.handles import Stage
 from pawl.components.inputs import Inputs
-from pawl.components.recipe.algorithm_rules import optimisers
+from pawl.components.recipe.algorithm_rules import follows_length
 from pawl.components.recipe.algorithms import GrpoSettings
 from pawl.components.recipe.keys import tags
 from pawl.components.recipe.load import load_recipe
@@ -67,8 +67,7 @@ def branch(parent: RunDirectory, step: int, inputs: Inputs, path: Path, from_sta
         raise InputError(f"{path} exists already. Choose another --run-dir for the fork.")
     require_within_reach(parent, step)
     _require_same_model(theirs, ours, step)
-    if "loss code" in lineage.changed(theirs["hashes"], ours["hashes"]):
-        _require_replayable(parent, step)
+    require_same_losses(_earlier_recipes(parent, step), _checkpoint_before(parent, step))
     if (inputs.recipe.train.steps or step) < step:
         raise InputError(f"train.steps ({inputs.recipe.train.steps}) counts from the start, and the fork has {step}.")
 
@@ -115,22 +114,28 @@ def _require_same_model(theirs: dict[str, Any], ours: dict[str, Any], step: int)
         )
 
 
-def _require_replayable(parent: RunDirectory, step: int) -> None:
-    """A replay calls the parent's loss, and its file may be the very one that was edited."""
-    from pawl.components.own_maths import load_own_maths
+def require_same_losses(earlier_recipes: list[dict[str, Any]], checkpoint: int) -> None:
+    """The inherited steps after the checkpoint are replayed with the user's loss as its file is now."""
+    for earlier in earlier_recipes:
+        if earlier["through_step"] > checkpoint and earlier["loss_code"]:
+            from pawl.components.own_maths import load_own_maths
 
-    theirs, starts = load_recipe(stored_recipe(parent)), [0, *parent.checkpoints.complete()]
-    if step not in starts and load_own_maths(theirs).get("loss code") != parent.lineage()["hashes"].get("loss code"):
-        raise InputError(
-            f"{theirs.algorithm.loss.function} has been edited, so the parent's steps cannot be replayed. "
-            f"Fork at a checkpoint ({as_ranges(starts)}), or restore it and put the new loss in another file."
-        )
+            recipe = load_recipe(earlier["recipe"])
+            if load_own_maths(recipe)["loss code"] != earlier["loss_code"]:
+                raise InputError(
+                    f"{recipe.algorithm.loss.function} has been edited, so the steps after {checkpoint} cannot be "
+                    "replayed. Restore it and put the new loss in another file, or fork at a checkpoint."
+                )
+
+
+def _checkpoint_before(parent: RunDirectory, step: int) -> int:
+    return max([0, *(number for number in parent.checkpoints.complete() if number <= step)])
 
 
 def _inherited_files(parent: RunDirectory, step: int) -> list[Path]:
     if not step:
         return []
-    start = max([0, *(number for number in parent.checkpoints.complete() if number <= step)])
+    start = _checkpoint_before(parent, step)
     folders = [parent.checkpoints.path(start), *map(parent.journal.step_folder, range(start + 1, step + 1))]
     rollouts = (item for held_out in (False, True) for item in parent.rollouts_files(held_out).items())
     return [file for folder in folders for file in files.files_in(folder)] + [p for n, p in rollouts if n <= step]
@@ -145,7 +150,7 @@ def _reusable_entries(
     inherited_later = any(earlier["through_step"] > step for earlier in theirs.get("earlier_recipes", []))
     rewards = {lineage.reward_at(theirs, number) for number in range(step + 1, parent.last_trained_step() + 2)}
     same_maths = not lineage.differences(theirs, ours) and rewards == {lineage.reward_at(ours, 1)}
-    same_maths &= not any(schedule.follows_length for _, _, schedule in optimisers(inputs.recipe))
+    same_maths &= not follows_length(inputs.recipe)
     nobody_trains = theirs["settings"]["mode"] == ours["settings"]["mode"] == "collect"
     if from_stage is None and not inherited_later and (same_maths or nobody_trains):
         entries += [entry for number in journal.steps() if number > step for entry in journal.entries(number)]
@@ -155,5 +160,8 @@ def _reusable_entries(
 
 
 def _earlier_recipes(parent: RunDirectory, step: int) -> list[dict[str, Any]]:
-    before = [earlier for earlier in parent.lineage().get("earlier_recipes", []) if earlier["through_step"] < step]
-    return [*before, {"through_step": step, "recipe": stored_recipe(parent, step)}] if step else []
+    theirs = parent.lineage()
+    own = {"through_step": step, "recipe": stored_recipe(parent), "loss_code": theirs["hashes"].get("loss code")}
+    before = [earlier for earlier in theirs.get("earlier_recipes", []) if earlier["through_step"] < step]
+    covering = [*theirs.get("earlier_recipes", []), own][len(before)]
+    return [*before, covering | {"through_step": step}] if step else []

@@ -21,9 +21,11 @@ class Checksums(Lines):
         latest = {line["path"]: line["sha256"] for line in self.read()}
         return {name: digest for name, digest in latest.items() if digest}
 
-    def faults(self) -> Iterator[str]:
+    def faults(self, *folders: Path) -> Iterator[str]:
+        """Of the files in these folders, or of all."""
+        starts = tuple(f"{self._name(folder)}/" for folder in folders) or ""
         for name, digest in self.current().items():
-            if fault := file_fault(self.path.parent / name, digest):
+            if name.startswith(starts) and (fault := file_fault(self.path.parent / name, digest)):
                 yield fault
 
     def _name(self, path: Path) -> str:

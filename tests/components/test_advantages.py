@@ -8,7 +8,15 @@ from pawl.components.advantages.groups import grpo_advantages
 from pawl.components.algorithm import build_algorithm
 from pawl.components.errors import PawlError
 from pawl.components.recipe.algorithms import AdvantageSettings
-from pawl.components.records import ADVANTAGES, OLD_LOGPROBS, REFERENCE_LOGPROBS, RETURNS, VALUES, Grade
+from pawl.components.records import (
+    ADVANTAGES,
+    OLD_LOGPROBS,
+    REFERENCE_LOGPROBS,
+    RETURNS,
+    SAMPLER_LOGPROBS,
+    VALUES,
+    Grade,
+)
 from tests.reference import graded_samples
 
 ESTIMATORS = ["grpo", "dapo", "gdpo", "reinforce_plus_plus", "rloo", "dr_grpo", "ppo"]
@@ -128,3 +136,10 @@ def test_gdpo_names_the_reward_that_it_lacks(estimate):
         estimate(graded_samples(), "algorithm.type=gdpo algorithm.advantage.weights.c=2")
     with pytest.raises(PawlError, match="returned one number"):
         estimate([replace(s, grade=Grade(1.0)) for s in graded_samples()], "algorithm.type=gdpo")
+
+
+def test_a_token_that_the_filter_removed_is_no_mismatch(estimate):
+    sample = max(graded_samples(), key=lambda sample: sample.num_trained)
+    old = np.append(sample.columns[SAMPLER_LOGPROBS][:-1], -np.inf)
+    samples = [replace(sample, columns=sample.columns | {OLD_LOGPROBS: old}), replace(sample, id="off")]
+    assert [x.weight for x in estimate(samples, "algorithm.shaping.max_prob_error=1.01")] == [1, 0]

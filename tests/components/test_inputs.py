@@ -59,7 +59,8 @@ def test_a_completion_never_runs_past_max_length(recipe_with, device):
 def test_only_needed_passes_run_and_only_needed_models_load(recipe_with, overrides, passes, device):
     inputs = open_inputs(recipe_with(*overrides))
     assert set(build_algorithm(inputs.recipe).queries) == passes
-    assert len(build_trainer(inputs.recipe, inputs.model.files, device).models) == 1 + (REFERENCE_LOGPROBS in passes)
+    has_copy = build_trainer(inputs.recipe, inputs.model.files, device)._frozen_copy is not None
+    assert has_copy == (REFERENCE_LOGPROBS in passes)
 
 
 def test_the_tokenizer_may_come_from_elsewhere(recipe_with, tmp_path):
@@ -108,7 +109,7 @@ def test_a_models_own_code_runs_only_when_trusted(recipe_with, tmp_path, device)
         with pytest.raises(InputError, match=r"model\.trust_remote_code=true"):
             open_inputs(recipe_with(f"model.name={tmp_path}"))
     inputs = open_inputs(recipe_with(f"model.name={tmp_path}", "model.trust_remote_code=true"))
-    assert type(build_trainer(inputs.recipe, inputs.model.files, device).models["policy"].module).__name__ == "OwnModel"
+    assert type(build_trainer(inputs.recipe, inputs.model.files, device)._model.module).__name__ == "OwnModel"
 
 
 def test_an_algorithm_that_does_not_sample_gets_examples_and_no_reward(toy, tmp_path):

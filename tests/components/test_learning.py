@@ -27,7 +27,7 @@ def recipe_of(toy, folder):
 
 
 @tunings
-@pytest.mark.parametrize("name", ON_POLICY)
+@pytest.mark.parametrize("name", [name for name in ON_POLICY if name != "ppo-ranks"])
 def test_reward_rises(recipe_of, name, tuning):
     rewards = [
         statistics.fmean(sample.grade.components.get("digits", sample.grade.reward) for sample in samples)

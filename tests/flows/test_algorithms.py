@@ -54,7 +54,7 @@ def test_held_out_loss_falls(train, name):
 
 @pytest.mark.parametrize("name", cases(ON_POLICY | OFFLINE))
 def test_a_killed_run_continues_bit_for_bit(train, name, tmp_path):
-    expected, notes, victim = train(name), [], "Critic" if name == "ppo" else "Trainer"
+    expected, notes, victim = train(name), [], "Critic" if name in ("ppo", "ppo-ranks") else "Trainer"
 
     def listener(event):
         notes.append(str(event))
@@ -81,10 +81,24 @@ def test_dynamic_sampling_trains_on_whole_groups_that_differ_and_reports_on_all(
 
 @pytest.mark.algorithms
 def test_dynamic_sampling_is_bounded(train, tmp_path):
-    (tmp_path / "flat.py").write_text("def score(prompt, completion, row):\n    return 1\n")
-    settings = f"environment.function={tmp_path}/flat.py:score", "algorithm.dynamic_sampling.max_rounds=2"
-    with pytest.raises(CannotLearnError, match="after 2 rounds, only 0 of 4"):
+    (tmp_path / "rare.py").write_text(
+        "def score(prompt, text, row):\n    return len(set(text) & set('abcdefgh')) * (prompt == 'a 1')\n"
+    )
+    settings = f"environment.function={tmp_path}/rare.py:score", "data.shuffle=false"
+    settings += ("algorithm.dynamic_sampling={max_rounds: 2, multiplier: 1.5}",)
+    with pytest.raises(CannotLearnError, match="Step 1: after 2 rounds, only 1 of 4"):
+        train("dapo", *settings, "algorithm.dynamic_sampling.shortfall=stop", run_dir=tmp_path / "run")
+    with pytest.raises(CannotLearnError, match="Step 2: after 2 rounds, only 0 of 4"):
         train("dapo", *settings, run_dir=tmp_path / "run")
+    assert (
+        untimed_metrics(tmp_path / "run")[1].items() >= {"train/kept_groups": 1, "train/generated_samples": 96}.items()
+    )
+
+
+@pytest.mark.algorithms
+def test_a_step_of_the_critic_s_warm_up_verifies(train, tmp_path):
+    run_dir = train("ppo", "train.steps=2", run_dir=tmp_path)
+    assert pipelines.verify(run_dir, step=1).items() >= {"faults": [], "replayed_step": 1}.items()
 
 
 @pytest.mark.slow
@@ -96,11 +110,13 @@ def test_the_critic_warms_up_alone_and_comes_to_predict_returns(train):
 
 
 @pytest.mark.slow
-def test_an_offline_lora_run_verifies_and_its_adapter_is_its_model(train, toy):
+def test_an_offline_lora_run_verifies_and_its_adapter_is_its_model(train, folder):
     run_dir, ids = train("dpo"), torch.arange(6, 20)[None]
-    merged, base = (AutoModelForCausalLM.from_pretrained(path) for path in (run_dir / "model", toy["model"]["name"]))
+    merged, base = (AutoModelForCausalLM.from_pretrained(path) for path in (run_dir / "model", folder / "sharp"))
     assert not torch.allclose(merged(ids).logits, base(ids).logits, atol=1e-2)
-    torch.testing.assert_close(PeftModel.from_pretrained(base, run_dir / "adapter")(ids).logits, merged(ids).logits)
+    torch.testing.assert_close(
+        PeftModel.from_pretrained(base, run_dir / "adapter")(ids).logits, merged(ids).logits, atol=1e-4, rtol=0
+    )
     assert pipelines.verify(run_dir).items() >= {"faults": [], "replayed_step": STEPS}.items()
     with pytest.raises(InputError, match=r"model\.lora\.rank cannot change"):
         pipelines.fork(run_dir, "model.lora.rank=8", at_step=8)

@@ -1,6 +1,7 @@
 """`pawl eval` and `pawl export`, on a finished run and on plain models."""
 
 import json
+import math
 import shutil
 import statistics
 
@@ -64,6 +65,20 @@ def test_an_sft_recipe_gives_the_plain_loss(toy, tmp_path):
     assert result["validation/loss"] == pytest.approx(-torch.cat(logprobs).mean().item(), rel=1e-5)
 
 
+def test_other_rows_are_read_and_graded_as_the_recipe_s_own(toy):
+    own = {"name": "moved.jsonl", "environment": toy["environment"], "system_prompt": "be brief"}
+    recipe = {key: toy[key] for key in ("model", "rollout")} | {"data": {"train": own, "validation": own}}
+    expected = pipelines.evaluate(toy, "data.system_prompt=be brief", k=8)
+    assert pipelines.evaluate(recipe, data=toy["data"]["validation"], k=8) == expected != pipelines.evaluate(toy, k=8)
+
+
+def test_pairs_are_compared_by_loss_since_the_base_model_only_ties(toy, tmp_path):
+    recipe, overrides = family_recipe("dpo", toy, tmp_path)
+    result = pipelines.evaluate(recipe, *overrides, model=toy["model"]["name"], against="base")
+    assert result["against/loss"] == pytest.approx(math.log(2))
+    assert result["difference/loss/mean"] == pytest.approx(result["validation/loss"] - math.log(2))
+
+
 def test_an_export_holds_the_checkpoint_s_weights_and_its_lineage(unbroken, tmp_path):
     assert main(["export", str(unbroken), f"{tmp_path}/six", "--step", "6"]) == 0
     saved = load_file(next(unbroken.glob("checkpoints/step-000006/*.safetensors")))
@@ -78,8 +93,9 @@ def test_an_export_holds_the_checkpoint_s_weights_and_its_lineage(unbroken, tmp_
 
 def test_a_damaged_model_is_made_again_from_its_checkpoint_and_a_damaged_checkpoint_is_refused(unbroken, tmp_path):
     run_dir = shutil.copytree(unbroken, tmp_path / "run")
-    (run_dir / "model/model.safetensors").write_bytes(b"")
+    (run_dir / "model/tokenizer.json").write_bytes(b"")
     pipelines.export(run_dir, tmp_path / "new/model")
+    assert (tmp_path / "new/model/tokenizer.json").read_bytes() == (unbroken / "model/tokenizer.json").read_bytes()
     torch.testing.assert_close(final_weights(tmp_path / "new"), final_weights(unbroken), atol=0, rtol=0)
     file = next(run_dir.glob("checkpoints/step-000003/*.safetensors"))
     file.write_bytes(file.read_bytes()[:-1] + b"!")
@@ -98,6 +114,7 @@ def test_a_damaged_model_is_made_again_from_its_checkpoint_and_a_damaged_checkpo
         ("eval {run}/model", "--data"),
         ("eval {run} --against ./absent", "./absent is not a folder"),
         ("eval {run} --data {tmp}/absent.jsonl", "absent.jsonl"),
+        ("eval {run} --samples {tmp}", "not a plain file"),
         ("eval {run} -k 0", "at least 1"),
         ("eval {tmp}/absent.yaml", "no such file"),
     ],

@@ -28,14 +28,19 @@ def load_function(reference: str, role: str) -> Callable[..., Any]:
         spec = importlib.util.spec_from_file_location(module_name(reference, role), path)
         if spec is None or not path.is_file():
             raise InputError("no such file")
-        sys.path.append(str(path.parent))  # For the modules beside it.
+        _search_also(path.parent)  # For the modules beside it.
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         # Not through the loader, whose cache misses an edit of the same size within the same second.
         exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
     else:
-        sys.path.append(str(Path.cwd()))
+        _search_also(Path.cwd())
         module = importlib.import_module(source)
     function = getattr(module, name, None)
     if not callable(function):
         raise InputError(f"there is no function {name} in it")
     return function
+
+
+def _search_also(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

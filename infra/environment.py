@@ -1,7 +1,6 @@
 """The process environment: where services keep their state, and that nothing phones home."""
 
 import os
-from pathlib import Path
 
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
@@ -25,10 +24,6 @@ _DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
 }
-
-
-def pawl_home() -> Path:
-    return Path(os.environ.get("PAWL_HOME") or "~/.pawl").expanduser().absolute()
 
 
 def prepare_environment() -> None:

@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from pawl.infra.environment import NO_TELEMETRY, pawl_home
+from pawl.components.home import pawl_home
+from pawl.infra.environment import NO_TELEMETRY
 from pawl.infra.local_server import LOOPBACK, Launch, LocalServer, running_url
 
 MLFLOW_PORT = 5000

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pawl.components.errors import InputError, brief
-from pawl.infra.environment import NO_TELEMETRY, pawl_home
+from pawl.components.home import pawl_home
+from pawl.infra.environment import NO_TELEMETRY
 from pawl.infra.local_server import LOOPBACK, Launch, LocalServer
 
 PREFECT_PORT = 4200

@@ -23,6 +23,7 @@ def plain_steps(recipe):
     if inputs.algorithm.critic:
         trainers["critic"] = build_trainer(recipe, inputs.algorithm.critic, CPU, "critic")
     engine = build_engine(recipe, inputs.model.files, CPU, inputs.tokenizer.decode) if recipe.on_policy else None
+    score = load_function(recipe.environment.function, "reward") if recipe.on_policy else None
 
     for step in range(recipe.train.steps):
         draws = inputs.next_draws(Progress(step, step * recipe.rows_per_step))
@@ -31,7 +32,7 @@ def plain_steps(recipe):
                 engine.load_weights(bucket)
             engine.commit_weights(step)
             groups = roll_out(engine, inputs.train.draw(draws, 0), inputs.rollout_spec(), inputs.tokenizer.decode)
-            samples = [_graded(recipe, group, sample) for group in groups for sample in group.samples]
+            samples = [_graded(score, group, sample) for group in groups for sample in group.samples]
         else:
             samples = samples_of(
                 algorithm.prepare(x, inputs.model.pad_token_id) for x in inputs.train.examples(draws, 0)
@@ -51,7 +52,7 @@ def plain_steps(recipe):
         yield samples, losses[0], trainers["policy"]
 
 
-def _graded(recipe, group, sample):
-    reward = load_function(recipe.environment.function, "reward")("", sample.completion, group.prompt.row)
+def _graded(score, group, sample):
+    reward = score("", sample.completion, group.prompt.row)
     grade = Grade(sum(reward.values()), reward) if isinstance(reward, dict) else Grade(reward)
     return sample.annotated(Annotation(grade=grade))

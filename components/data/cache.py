@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 import time
 import uuid
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from pawl.components.home import pawl_home
 from pawl.components.storage.files import digest_of
 
 MIN_ROWS = 20_000  # Fewer are read again in a moment.
@@ -24,7 +24,7 @@ def remembered(num_rows: int, inputs: Callable[[], tuple[Any, ...]], compute: Ca
     """`inputs` must name everything that the result depends on. A cache that is damaged or read-only costs time."""
     if num_rows < MIN_ROWS:
         return compute()
-    folder = Path(os.environ.get("PAWL_HOME") or "~/.pawl").expanduser() / "scans"
+    folder = pawl_home() / "scans"
     path = folder / f"{digest_of(_code_digest(), *inputs())}.npz"
     with contextlib.suppress(OSError, ValueError, KeyError, EOFError, BadZipFile), np.load(path) as stored:
         result = stored["result"]  # The archive's checksum is verified on reading.

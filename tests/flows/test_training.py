@@ -194,7 +194,7 @@ def test_a_run_whose_gradients_overflow_stops_and_is_never_a_success(toy, tmp_pa
         pipelines.train(toy, overflowing, run_dir=tmp_path)
     assert pipelines.status(tmp_path).items() >= {"state": "failed", "step": 3, "checkpoints": [3]}.items()
     assert untimed_metrics(tmp_path)[1].items() >= {"train/grad_norm": None, "train/skipped_updates": 1}.items()
-    with pytest.raises(PawlError, match="No update was applied"):  # The steps that stopped it do not do so again.
+    with pytest.raises(PawlError, match="The policy had no update"):  # The steps that stopped it do not do so again.
         pipelines.train(toy, overflowing, run_dir=tmp_path)
 
 

@@ -97,6 +97,18 @@ class Loss(Protocol):
         """This batch's share of the loss. `totals` are the counts summed over the whole update."""
 
 
+class OverEveryToken:
+    """For a loss that is a plain mean over the trained tokens."""
+
+    needs_whole_groups = False
+
+    def counts(self, sample: Sample) -> Totals:
+        return {"tokens": sample.weight * sample.num_trained}
+
+    def contributes(self, sample: Sample) -> bool:
+        return bool(sample.weight and sample.num_trained)
+
+
 def sum_counts(loss: Loss, samples: Iterable[Sample]) -> dict[str, float]:
     totals: dict[str, float] = {}
     for sample in samples:

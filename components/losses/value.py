@@ -6,24 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pawl.components.losses.base import Loss, LossBatch, LossOutput, ModelOutput, Totals
+from pawl.components.losses.base import Loss, LossBatch, LossOutput, ModelOutput, OverEveryToken, Totals
 from pawl.components.records import RETURNS, VALUES, Sample
 
 _LEAST_VARIANCE = 1e-8
 
 
 @dataclass(frozen=True)
-class ValueLoss:
+class ValueLoss(OverEveryToken):
     coef: float
     clip: float | None
     outputs = frozenset[ModelOutput](["values"])
-    needs_whole_groups = False
-
-    def counts(self, sample: Sample) -> Totals:
-        return {"tokens": sample.weight * sample.num_trained}
-
-    def contributes(self, sample: Sample) -> bool:
-        return bool(sample.weight and sample.num_trained)
 
     def __call__(self, outputs: Mapping[ModelOutput, Tensor], batch: LossBatch, totals: Totals) -> LossOutput:
         values, returns = outputs["values"].double(), batch.columns[RETURNS]

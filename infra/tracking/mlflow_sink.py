@@ -29,6 +29,11 @@ def accepted_name(name: str) -> str:
     return name if safe == name else f"{safe}-{files.digest_of(name)[:8]}"
 
 
+def shows_histograms(step: int) -> bool:
+    """Each step up to 100, each tenth up to 1,000, and so on, since MLflow's pages list every file of a run."""
+    return step % 10 ** max(len(str(step)) - 2, 0) == 0
+
+
 class MlflowSink:
     name = "MLflow"
 
@@ -70,9 +75,10 @@ class MlflowSink:
         step = report.step
         if not self._log_metrics(report):
             return
-        for name, histogram in report.histograms.items():
-            self._client.log_image(self._run_id, draw_histogram(name, histogram), key=name, step=step, synchronous=True)
-        if report.histograms:
+        if report.histograms and shows_histograms(step):
+            for name, histogram in report.histograms.items():
+                picture = draw_histogram(name, histogram)
+                self._client.log_image(self._run_id, picture, key=name, step=step, synchronous=True)
             counts = {name: asdict(histogram) for name, histogram in report.histograms.items()}
             self._client.log_dict(self._run_id, counts, f"histograms/{files.step_name(step)}.json")
         if report.examples:

@@ -10,10 +10,12 @@ algorithm:
   type: dpo
   beta: 0.1
 train:
-  steps: 30
+  steps: 20
   batch_size: 16
   microbatch_tokens: 1024
   optimizer: {lr: 5.0e-6}
   schedule: {warmup: 2, decay: cosine, final_factor: 0.1}
+validation:
+  max_rows: 64
 checkpoint:
   keep: 1

@@ -9,10 +9,12 @@ data:
 algorithm:
   type: reward_model
 train:
-  steps: 30
+  steps: 20
   batch_size: 16
   microbatch_tokens: 1024
   optimizer: {lr: 1.0e-4}
   schedule: {warmup: 2, decay: cosine, final_factor: 0.1}
+validation:
+  max_rows: 64
 checkpoint:
   keep: 1

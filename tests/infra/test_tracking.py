@@ -12,7 +12,7 @@ from pawl.components.storage.run_directory import RunDirectory
 from pawl.components.summary import Histogram
 from pawl.infra.mlflow_server import tracking_uri
 from pawl.infra.tracking.base import TABLE_COLUMNS, StepReport
-from pawl.infra.tracking.mlflow_sink import MlflowSink
+from pawl.infra.tracking.mlflow_sink import MlflowSink, shows_histograms
 from pawl.infra.tracking.prefect_sink import step_page
 from pawl.infra.tracking.tracker import Tracker, build_sinks
 
@@ -113,3 +113,8 @@ def test_tensorboard_and_wandb_get_metrics_histograms_and_rollouts(track, tmp_pa
 @pytest.mark.parametrize("values", [[0.0], [1e18] * 2, [1.0, 1.0 + 1e-15], [-3.0, 0.0, 8.0]])
 def test_any_rewards_make_a_histogram(values):
     assert sum(Histogram.of(values).counts) == len(values)
+
+
+def test_a_long_run_gives_mlflow_few_pictures():
+    shown = [step for step in range(1, 10_001) if shows_histograms(step)]
+    assert (shown[98:102], shown[-2:], len(shown)) == ([99, 100, 110, 120], [9900, 10_000], 280)

@@ -1,5 +1,7 @@
 """Every algorithm in a real run: it learns, and a killed worker changes nothing."""
 
+from itertools import islice
+
 import psutil
 import pytest
 import torch
@@ -8,7 +10,9 @@ from transformers import AutoModelForCausalLM
 
 from pawl import pipelines
 from pawl.components.errors import CannotLearnError, InputError
+from pawl.components.recipe.load import load_recipe
 from tests.family import OFFLINE, ON_POLICY, OWN_CODE, STEPS, family_recipe
+from tests.plain_loop import plain_steps
 from tests.runs import assert_same_run, descendants, read_lines, untimed_metrics
 
 pytestmark = pytest.mark.usefixtures("prefect_server", "cluster")
@@ -50,6 +54,13 @@ def test_held_out_loss_falls(train, name):
     first, *_, last = untimed_metrics(train(name))
     assert last["validation/loss"] < first["validation/loss"] / 2
     assert (last["validation/samples"], last.get("validation/accuracy", 1)) == (6, 1)
+
+
+@pytest.mark.parametrize("name", cases(["ppo-ranks", "dpo"]))
+def test_two_ranks_give_the_losses_of_one_process(train, toy, folder, name):
+    plain = islice(plain_steps(load_recipe(*family_recipe(name, toy, folder))), 3)
+    losses = [line["train/loss"] for line in untimed_metrics(train(name))[1:4]]
+    assert losses == pytest.approx([loss for _, loss, _ in plain], abs=1e-4)
 
 
 @pytest.mark.parametrize("name", cases(ON_POLICY | OFFLINE))

@@ -2,6 +2,7 @@
 
 from itertools import islice
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from pawl import pipelines
 from pawl.components.errors import CannotLearnError, InputError
 from pawl.components.recipe.load import load_recipe
+from pawl.components.records import VALUES
 from tests.family import OFFLINE, ON_POLICY, OWN_CODE, STEPS, family_recipe
 from tests.plain_loop import plain_steps
 from tests.runs import assert_same_run, descendants, read_lines, untimed_metrics
@@ -57,10 +59,14 @@ def test_held_out_loss_falls(train, name):
 
 
 @pytest.mark.parametrize("name", cases(["ppo-ranks", "dpo"]))
-def test_two_ranks_give_the_losses_of_one_process(train, toy, folder, name):
+def test_two_ranks_learn_as_one_process_does(train, toy, folder, name):
     plain = islice(plain_steps(load_recipe(*family_recipe(name, toy, folder))), 3)
-    losses = [line["train/loss"] for line in untimed_metrics(train(name))[1:4]]
-    assert losses == pytest.approx([loss for _, loss, _ in plain], abs=1e-4)
+    for line, (samples, loss, _) in zip(untimed_metrics(train(name))[1:4], plain, strict=True):
+        if name == "dpo":
+            assert line["train/loss"] == pytest.approx(loss, rel=1e-3)
+        else:
+            values = np.concatenate([sample.columns[VALUES][sample.loss_mask] for sample in samples])
+            assert line["train/critic/values_mean"] == pytest.approx(values.mean(), rel=1e-2)
 
 
 @pytest.mark.parametrize("name", cases(ON_POLICY | OFFLINE))

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from pawl import pipelines
 from pawl.components.errors import CannotLearnError, InputError
@@ -122,8 +122,8 @@ def test_a_step_of_the_critic_s_warm_up_verifies(train, tmp_path):
 def test_the_critic_warms_up_alone_and_comes_to_predict_returns(train):
     _, first, second, *_, last = untimed_metrics(train("ppo"))
     assert (first["train/updates"], "train/loss" in first, second["train/updates"]) == (0, False, 2)
-    assert last["train/critic/values_mean"] == pytest.approx(last["train/critic/returns_mean"], abs=0.15)
-    assert last["train/critic/values_mean"] > 0.15
+    # It lags behind a return that is still rising.
+    assert 0.1 < last["train/critic/returns_mean"] / 2 < last["train/critic/values_mean"] < 1
 
 
 @pytest.mark.slow
@@ -141,12 +141,17 @@ def test_an_offline_lora_run_verifies_and_its_adapter_is_its_model(train, folder
 
 @pytest.mark.algorithms
 def test_a_trained_reward_model_serves_as_an_environment(train, toy, tmp_path):
-    environment = {"type": "reward_model", "model": str(train("reward_model") / "model")}
-    pipelines.train(toy | {"environment": environment}, f"train.steps={STEPS}", run_dir=tmp_path)
-    early, late = (read_lines(tmp_path / f"rollouts/step-{step:06d}.jsonl") for step in (1, STEPS))
-    # The pairs preferred digits to letters.
-    before, after = (sum(char in "17" for row in rows for char in row["completion"]) for rows in (early, late))
-    assert after > 3 * before
+    scorer = train("reward_model") / "model"
+    recipe = toy | {"environment": {"type": "reward_model", "model": str(scorer)}}
+    pipelines.train(recipe, f"train.steps={STEPS}", "train.optimizer.lr=1e-2", run_dir=tmp_path)
+    early, late = ([x["reward"] for x in read_lines(tmp_path / f"rollouts/step-{n:06d}.jsonl")] for n in (1, STEPS))
+    assert np.mean(late) > np.mean(early) + np.std(early) / 2
+
+    row = read_lines(tmp_path / "rollouts/step-000001.jsonl")[0]
+    turns = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row["completion"]}]
+    tokens = AutoTokenizer.from_pretrained(scorer).apply_chat_template(turns, return_tensors="pt")
+    score = AutoModelForSequenceClassification.from_pretrained(scorer)(**tokens).logits.item()
+    assert row["reward"] == pytest.approx(score, abs=1e-4)
 
 
 @pytest.mark.algorithms

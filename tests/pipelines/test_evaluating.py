@@ -17,7 +17,7 @@ from pawl.components.records import Sampling
 from tests.family import family_recipe
 from tests.reference import plain_logprobs
 from tests.runs import final_weights, read_lines, untimed_metrics
-from tests.tiny import write_rows
+from tests.tiny import save_tiny_model, write_rows
 
 
 def test_a_run_and_its_checkpoint_score_as_they_did_in_training(unbroken):
@@ -65,7 +65,8 @@ def test_an_sft_recipe_gives_the_plain_loss(toy, tmp_path):
     assert result["validation/loss"] == pytest.approx(-torch.cat(logprobs).mean().item(), rel=1e-5)
 
 
-def test_other_rows_are_read_and_graded_as_the_recipe_s_own(toy):
+def test_other_rows_are_read_and_graded_as_the_recipe_s_own(toy, tmp_path):
+    toy = toy | {"model": {"name": str(save_tiny_model(tmp_path)), "precision": "float32"}}  # It heeds its prompt.
     own = {"name": "moved.jsonl", "environment": toy["environment"], "system_prompt": "be brief"}
     recipe = {key: toy[key] for key in ("model", "rollout")} | {"data": {"train": own, "validation": own}}
     expected = pipelines.evaluate(toy, "data.system_prompt=be brief", k=8)

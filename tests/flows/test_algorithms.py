@@ -18,8 +18,7 @@ from tests.plain_loop import plain_steps
 from tests.runs import assert_same_run, descendants, read_lines, untimed_metrics
 
 pytestmark = pytest.mark.usefixtures("prefect_server", "cluster")
-# Between them, these go through every flow, task and pool.
-CORE = ("dapo", "ppo", "dpo")
+CORE = ("ppo", "dpo")  # Between them, these go through both step flows and every pool.
 
 
 def cases(names):
@@ -82,7 +81,7 @@ def test_a_killed_run_continues_bit_for_bit(train, name, tmp_path):
     assert {"Continuing from the checkpoint of step 4.", "Replayed step 6."} <= set(notes)
 
 
-@pytest.mark.slow
+@pytest.mark.algorithms
 def test_dynamic_sampling_trains_on_whole_groups_that_differ_and_reports_on_all(train):
     run_dir = train("dapo")
     for line in untimed_metrics(run_dir)[1:]:

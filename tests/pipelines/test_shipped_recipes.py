@@ -22,7 +22,7 @@ def test_every_algorithm_has_one():
 
 @pytest.mark.parametrize("name", ["gdpo", "sft-lora", "dpo", "reward-model"])
 def test_its_rows_and_reward_suit_it(name, toy):
-    assert pipelines.check(name, f"model.name={toy['model']['name']}")["data"]["validation_rows"] == 128
+    assert pipelines.check(name, f"model.name={toy['model']['name']}")["data"]["train_rows"] == 2048
 
 
 @pytest.mark.pretrained

@@ -17,11 +17,11 @@ from pawl.components.handles import Metrics
 from pawl.components.inputs import Inputs
 from pawl.components.losses.base import LossBatch, sum_counts
 from pawl.components.losses.tally import Tally
-from pawl.components.models.files import ModelFiles
+from pawl.components.models.files import ModelFiles, find_files
 from pawl.components.packing.microbatches import Packing
 from pawl.components.packing.plan import pack_samples
 from pawl.components.recipe.data_rules import environments
-from pawl.components.recipe.schema import Recipe
+from pawl.components.recipe.schema import ModelSettings, Recipe
 from pawl.components.records import REFERENCE_LOGPROBS, Annotation, Group, Row, Sample, samples_of
 from pawl.components.rollout import roll_out
 from pawl.components.summary import prefixed, rollout_row, summarise_validation
@@ -51,7 +51,7 @@ def sample_and_grade(inputs: Inputs, device: torch.device) -> Results:
 
     rewards, count = [[sample.grade.reward for sample in group.samples] for group in groups], spec.samples_per_prompt
     scores = {_place(group): statistics.fmean(own) for group, own in zip(groups, rewards, strict=True)}
-    figures = _interval_of("accuracy", list(scores.values()))
+    figures = _accuracy_interval(list(scores.values()))
     if count > 1:
         for k in sorted({count, *(2**power for power in range(count.bit_length()))}):
             figures[f"pass@{k}"] = statistics.fmean(pass_at(k, own) for own in rewards)
@@ -61,13 +61,15 @@ def sample_and_grade(inputs: Inputs, device: torch.device) -> Results:
     return Results(summarise_validation(groups).metrics | prefixed("validation", figures), "accuracy", scores, rows)
 
 
-def compute_loss(inputs: Inputs, base: ModelFiles, device: torch.device) -> Results:
+def compute_loss(inputs: Inputs, base: ModelSettings, device: torch.device) -> Results:
     """`base` is DPO's reference."""
     assert inputs.validation is not None
     algorithm, examples = build_algorithm(inputs.recipe), inputs.validation.examples(range(len(inputs.validation)))
     groups = [algorithm.prepare(group, inputs.model.pad_token_id) for group in examples]
     (output,), samples = algorithm.loss.outputs, samples_of(groups)
-    models = {_OUTPUT: inputs.model.files} | ({REFERENCE_LOGPROBS: base} if algorithm.queries else {})
+    models = {_OUTPUT: inputs.model.files}
+    if REFERENCE_LOGPROBS in algorithm.queries:
+        models[REFERENCE_LOGPROBS] = find_files(base.name, base.revision, "model.name", with_weights=True)
     for column, files in models.items():
         samples = _with_column(
             inputs.recipe, files, device, samples, column, LogprobQuery("policy", algorithm.sampling, output)
@@ -84,7 +86,7 @@ def compute_loss(inputs: Inputs, base: ModelFiles, device: torch.device) -> Resu
     figures = total.metrics() | {"loss": total.loss / sum(sum_counts(algorithm.loss, samples).values())}
     figures["samples"] = len(groups)
     if "accuracy" in figures:
-        figures |= _interval_of("accuracy", [row["accuracy"] for row in rows])
+        figures |= _accuracy_interval([row["accuracy"] for row in rows])
     # Not by accuracy: a base model ties on every pair, and so would seem to lose to any other.
     scores = {_place(group): row["loss"] for group, row in zip(groups, rows, strict=True)}
     return Results(prefixed("validation", figures), "loss", scores, rows)
@@ -111,5 +113,6 @@ def _place(group: Group) -> tuple[str, int]:
     return group.prompt.source, group.prompt.row_index
 
 
-def _interval_of(name: str, scores: Sequence[float]) -> dict[str, float]:
-    return dict(zip((f"{name}_low", f"{name}_high"), interval(scores), strict=True))
+def _accuracy_interval(scores: Sequence[float]) -> dict[str, float]:
+    low, high = interval(scores)
+    return {"accuracy_low": low, "accuracy_high": high}

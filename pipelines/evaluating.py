@@ -142,9 +142,7 @@ def _results(recipe: Recipe, name: str, overrides: Sequence[str]) -> "Results":
         inputs = open_held_out(own, read_repository)
         if recipe.on_policy:
             return sample_and_grade(inputs, device)
-        needs_base = recipe.algorithm.type == "dpo"
-        base = find_files(recipe.model.name, recipe.model.revision, "model.name", True) if needs_base else None
-        return compute_loss(inputs, base or inputs.model.files, device)
+        return compute_loss(inputs, recipe.model, device)
 
 
 @contextmanager

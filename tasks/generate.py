@@ -11,8 +11,7 @@ from pawl.tasks.stage import stage
 @stage
 def generate(run: RunHandle, progress: Progress) -> Batch:
     session = Session.of(run)
-    shuffle_seed = session.recipe.seed if session.recipe.data.shuffle else None
-    prompts = session.inputs.train.draw(session.inputs.next_draws(progress), shuffle_seed)
+    prompts = session.inputs.train.draw(session.inputs.next_draws(progress), session.recipe.shuffle_seed)
     with session.meter.stage("generate", session.pools.engine_pool):
         spec = session.inputs.rollout_spec()
         return sample_prompts(session, progress.step + 1, "generate", progress.step, prompts, spec)

@@ -14,8 +14,8 @@ def load(run: RunHandle, progress: Progress) -> Batch:
     session, step = Session.of(run), progress.step + 1
     recipe, journal = session.recipe, session.journal
     with session.meter.stage("load", session.pools.trainer_pool):
-        shuffle_seed = recipe.seed if recipe.data.shuffle else None
-        groups = prepared(session, session.inputs.train.examples(session.inputs.next_draws(progress), shuffle_seed))
+        draws = session.inputs.next_draws(progress)
+        groups = prepared(session, session.inputs.train.examples(draws, recipe.shuffle_seed))
         samples = samples_of(groups)
         content = [(sample.id, sample.token_ids.tolist(), sample.loss_mask.tolist()) for sample in samples]
         # With the base model, because the reference's logprobs are stored under this entry's name.

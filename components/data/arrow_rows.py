@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pawl.components.data.spool import NumberedRows, Piece
+from pawl.components.data.text import GZIP_MARK
 from pawl.components.errors import InputError, brief
 from pawl.components.recipe.data import DataSource
 
@@ -20,7 +21,7 @@ def parquet_rows(path: Path, name: str) -> Iterator[tuple[int, bytes]]:
 
     try:
         with path.open("rb") as file:
-            stream = gzip.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file  # noqa: SIM115 (closes with it)
+            stream = gzip.open(file) if file.peek(2).startswith(GZIP_MARK) else file  # noqa: SIM115 (closes with it)
             parquet = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
             yield from _numbered(parquet.iter_batches(_BATCH_ROWS, use_threads=False))
     except (OSError, EOFError, ValueError, pyarrow.ArrowException) as error:

@@ -85,11 +85,6 @@ class Table:
         piece = self.pieces[bisect_right(self._starts, index) - 1]
         return f"{piece.name}, {piece.unit} {self._numbers[index]}"
 
-    @property
-    def origin(self) -> Origin | None:
-        """For rows from a repository: which commit and file they are."""
-        return next((piece.origin for piece in self.pieces if "commit" in piece.origin), None)
-
     def digest(self) -> str:
         """A hash of the rows' content, the same however the files are encoded, spaced or named."""
         return self._content_digest

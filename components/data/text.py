@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from pawl.components.errors import InputError, brief
 
-_GZIP = b"\x1f\x8b"
+GZIP_MARK = b"\x1f\x8b"
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -29,7 +29,7 @@ def open_text(path: Path, name: object) -> Iterator[TextIO]:
     try:
         with ExitStack() as stack:
             stream: Any = stack.enter_context(path.open("rb"))
-            if stream.peek(2).startswith(_GZIP):
+            if stream.peek(2).startswith(GZIP_MARK):
                 stream = stack.enter_context(gzip.open(stream))
             start = stream.peek(1024)[:1024]
             encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")

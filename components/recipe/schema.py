@@ -182,6 +182,10 @@ class Recipe(Section):
         return self.algorithm.critic if isinstance(self.algorithm, PpoSettings) else None
 
     @property
+    def shuffle_seed(self) -> int | None:
+        return self.seed if self.data.shuffle else None
+
+    @property
     def rows_per_step(self) -> int:
         """With dynamic sampling, of each round."""
         if not self.on_policy:

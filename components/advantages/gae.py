@@ -24,4 +24,5 @@ def gae(batch: LossBatch, values: Tensor, token_rewards: Tensor, settings: GaeSe
 
     alpha = settings.length_alpha
     advantages = discounted(1 - 1 / (alpha * lengths.double()).clamp(min=1) if alpha else settings.lam)
-    return advantages, values + discounted(settings.lam if settings.value_lam is None else settings.value_lam)
+    value_lam = settings.lam if settings.value_lam is None else settings.value_lam
+    return advantages, values + (discounted(value_lam) if alpha or value_lam != settings.lam else advantages)

@@ -1,10 +1,10 @@
 """Conflicts among the settings of an algorithm and its optimisers."""
 
-import json
 from collections.abc import Iterator
 from itertools import pairwise
 
 from pawl.components.recipe.algorithms import GrpoSettings, LossSettings, OnPolicySettings, PpoSettings
+from pawl.components.recipe.keys import is_json
 from pawl.components.recipe.optimisation import OptimizerSettings, ScheduleSettings
 from pawl.components.recipe.presets import stated_keys
 from pawl.components.recipe.schema import Recipe
@@ -105,9 +105,7 @@ def _optimiser_conflicts(prefix: str, optimizer: OptimizerSettings, schedule: Sc
         yield f"{prefix}optimizer.betas must each be at least 0 and below 1"
     if optimizer.name not in ("adamw", "muon") and "." not in optimizer.name:
         yield f"{prefix}optimizer.name must be adamw, muon or an import path such as torch.optim.SGD"
-    try:
-        json.dumps(optimizer.options)
-    except (TypeError, ValueError):
+    if not is_json(optimizer.options):
         yield f"{prefix}optimizer.options may hold only JSON values"
     if any(a.until is None or (b.until is not None and b.until <= a.until) for a, b in pairwise(schedule.phases)):
         yield f"{prefix}schedule.phases: each but the last needs an until, and these must rise"

@@ -1,10 +1,10 @@
 """What the settings for rows and rewards amount to, and the conflicts among them."""
 
-import json
 import re
 from collections.abc import Iterator
 
 from pawl.components.recipe.data import DataSource, EnvironmentSettings, MathSettings, PythonSettings, ScorerSettings
+from pawl.components.recipe.keys import is_json
 from pawl.components.recipe.schema import Recipe
 from pawl.components.user_code import is_reference
 
@@ -88,11 +88,8 @@ def _weight_conflicts(recipe: Recipe) -> Iterator[str]:
 def _environment_conflicts(name: str, environment: EnvironmentSettings) -> Iterator[str]:
     if isinstance(environment, PythonSettings) and not is_reference(environment.function):
         yield f"{name}.function must look like my_rewards.py:score"
-    if isinstance(environment, ScorerSettings):
-        try:
-            json.dumps(environment.chat_template_kwargs)
-        except (TypeError, ValueError):
-            yield f"{name}.chat_template_kwargs may hold only JSON values: put quotes around a date"
+    if isinstance(environment, ScorerSettings) and not is_json(environment.chat_template_kwargs):
+        yield f"{name}.chat_template_kwargs may hold only JSON values: put quotes around a date"
 
 
 def _source_conflicts(name: str, source: DataSource) -> Iterator[str]:

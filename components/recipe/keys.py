@@ -1,5 +1,6 @@
 """Walking the schema by dotted key."""
 
+import json
 import typing
 from collections.abc import Iterator
 from dataclasses import Field, asdict, fields, is_dataclass
@@ -39,6 +40,15 @@ def walk(section: Any = Recipe, prefix: str = "") -> Iterator[tuple[str, Field[A
 def as_mapping(settings: Any) -> dict[str, Any]:
     """Settings as the dicts and lists that YAML and JSON hold."""
     return asdict(settings, dict_factory=lambda items: {k: list(v) if isinstance(v, tuple) else v for k, v in items})
+
+
+def is_json(value: Any) -> bool:
+    """YAML also has dates and sets, which a run's records cannot hold."""
+    try:
+        json.dumps(value)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def flatten(mapping: dict[str, Any], prefix: str = "") -> dict[str, Any]:

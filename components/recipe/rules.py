@@ -1,12 +1,12 @@
 """Settings that are each valid but cannot work together, or would do nothing."""
 
-import json
 import re
 from collections.abc import Iterator
 
 from pawl.components.recipe.algorithm_rules import algorithm_conflicts
 from pawl.components.recipe.algorithms import LossSettings
 from pawl.components.recipe.data_rules import data_conflicts
+from pawl.components.recipe.keys import is_json
 from pawl.components.recipe.presets import stated_keys
 from pawl.components.recipe.schema import Recipe, ValidationSettings
 
@@ -19,9 +19,7 @@ def conflicts(recipe: Recipe) -> Iterator[str]:
         yield "rollout.stop_strings holds empty text, which would end every completion at once"
     if validation.temperature == 0 and (validation.sampling.filters or validation.samples_per_prompt > 1):
         yield "validation.top_k, top_p and samples_per_prompt need a validation.temperature above 0, which is greedy"
-    try:
-        json.dumps(recipe.model.chat_template_kwargs)
-    except (TypeError, ValueError):
+    if not is_json(recipe.model.chat_template_kwargs):
         yield "model.chat_template_kwargs may hold only JSON values: put quotes around a date"
     gpus = recipe.resources.gpus_per_node
     if gpus != "auto" and gpus < 0:

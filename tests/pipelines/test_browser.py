@@ -12,12 +12,17 @@ def test_a_run_shows_in_both_uis(toy, tmp_path, page):
     from mlflow import MlflowClient
     from playwright.sync_api import expect
     from prefect.client.orchestration import SyncPrefectClient
+    from prefect.client.schemas.filters import FlowRunFilter
 
     result = pawl("train", write_recipe(tmp_path, toy), "train.steps=2", "--run-dir", tmp_path / "seen")
     assert result.returncode == 0, result.stderr
     with pipelines.ui() as addresses:
         with SyncPrefectClient(f"{addresses.prefect}/api") as client:
-            step = next(run for run in client.read_flow_runs() if run.name == "step-1")
+            # The server also has the steps of other tests' runs.
+            (seen,) = client.read_flow_runs(flow_run_filter=FlowRunFilter(name={"any_": ["seen"]}))
+            (step,) = client.read_flow_runs(
+                flow_run_filter=FlowRunFilter(name={"any_": ["step-1"]}, parent_flow_run_id={"any_": [seen.id]})
+            )
         page.goto(f"{addresses.prefect}/runs/flow-run/{step.id}")
         page.get_by_role("tablist").get_by_text("Task Runs").click()
         for task in ("generate", "score", "logprob", "advantage", "pack", "train", "checkpoint"):

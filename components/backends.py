@@ -1,17 +1,23 @@
 """Building the trainer and the engine that a recipe names. Each is imported only in the process that runs it."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
+import torch.distributed as dist
 
 from pawl.components.algorithm import build_algorithm
 from pawl.components.engines.base import Engine
 from pawl.components.models.files import ModelFiles
 from pawl.components.models.hardware import choose_dtype
 from pawl.components.recipe.optimisation import OptimizerSettings
-from pawl.components.recipe.schema import Recipe
+from pawl.components.recipe.parallelism import TorchSettings
+from pawl.components.recipe.schema import BackendSettings, Recipe
 from pawl.components.records import Role
 from pawl.components.trainers.base import Trainer, TrainerSettings
+
+if TYPE_CHECKING:
+    from pawl.components.models.language_model import LanguageModel
 
 
 def trainer_settings(recipe: Recipe, role: Role = "policy") -> TrainerSettings:
@@ -22,25 +28,34 @@ def trainer_settings(recipe: Recipe, role: Role = "policy") -> TrainerSettings:
     return TrainerSettings(optimizers, train.max_grad_norm, train.activation_checkpointing)
 
 
+def needs_process_group(backend: BackendSettings, ranks: int) -> bool:
+    return ranks > 1 or backend.type == "megatron" or backend.cpu_offload
+
+
 def build_trainer(
     recipe: Recipe, files: ModelFiles, device: torch.device, role: Role = "policy", to_train: bool = True
 ) -> Trainer:
+    """It joins the default process group, if there is one. One that is not `to_train` is a plain torch model."""
+    from pawl.components.trainers.torch_building import Blueprint, build_torch_trainer
+
+    backend, settings = recipe.train.backend, trainer_settings(recipe, role)
+    if not to_train:  # A back end or a named optimiser may not be installed where a model is only scored or exported.
+        backend, settings = TorchSettings(), TrainerSettings(dict.fromkeys(settings.optimizers, OptimizerSettings()))
+    with_reference = to_train and role == "policy" and "reference" in build_algorithm(recipe).models
+    kind, dtype = model_kind(recipe, role), choose_dtype(recipe.model.precision, device)
+    if backend.type == "megatron":
+        from pawl.components.trainers.megatron.building import build_megatron_trainer
+
+        return build_megatron_trainer(kind, files, recipe.model, backend, device, settings, dtype, with_reference)
+    blueprint, is_sharded = Blueprint(kind, files, recipe.model, backend, device), to_train and dist.is_initialized()
+    return build_torch_trainer(blueprint, settings, dtype, with_reference, is_sharded)
+
+
+def model_kind(recipe: Recipe, role: Role) -> type["LanguageModel"]:
     from pawl.components.models.language_model import LanguageModel
     from pawl.components.models.score_model import ScoreModel
-    from pawl.components.trainers.torch_trainer import TorchTrainer
 
-    kind = ScoreModel if role == "critic" or recipe.algorithm.type == "reward_model" else LanguageModel
-    model, adapter = kind.load(files.local_folder(), torch.float32, device, recipe.model.trust_remote_code), None
-    if recipe.model.lora:
-        from pawl.components.models.adapter import Adapter
-
-        adapter = Adapter(model.module, recipe.model.lora, files)
-    reference = to_train and role == "policy" and "reference" in build_algorithm(recipe).models
-    dtype = choose_dtype(recipe.model.precision, device)
-    settings = trainer_settings(recipe, role)
-    if not to_train:  # A named optimiser may not be installed where a model is only scored or exported.
-        settings = TrainerSettings(dict.fromkeys(settings.optimizers, OptimizerSettings()))
-    return TorchTrainer(model, settings, dtype, reference, adapter)
+    return ScoreModel if role == "critic" or recipe.algorithm.type == "reward_model" else LanguageModel
 
 
 def build_engine(recipe: Recipe, files: ModelFiles, device: torch.device, decode: Callable[[list[int]], str]) -> Engine:

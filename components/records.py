@@ -125,6 +125,7 @@ class Update:
 
     sample_ids: list[str]
     rates: dict[Role, float]
+    weight_decays: dict[Role, float] = field(default_factory=dict)  # Of the parts that have a schedule for it.
 
 
 @dataclass(frozen=True)
@@ -132,8 +133,8 @@ class Layout:
     """Where one update is computed. It may change between a step and its replay, as the maths does not depend on it."""
 
     totals: dict[str, float]
-    microbatches: list[list[list[str]]]  # Sample ids, by rank and microbatch.
-    group_ids: list[list[int]]  # By rank: the groups that it must read.
+    microbatches: list[list[list[str]]]  # Sample ids, by share and microbatch.
+    group_ids: list[list[int]]  # By share: the groups that its ranks must read.
     computed_samples: int
     computed_tokens: int
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from pawl.components.recipe.optimisation import Phase, ScheduleSettings
+from pawl.components.recipe.optimisation import OptimizerSettings, Phase, ScheduleSettings
 from pawl.components.recipe.schema import Recipe
 from pawl.components.records import Role, Update
 
@@ -13,21 +13,26 @@ def plan_updates(sample_ids: Sequence[str], recipe: Recipe, step: int, total_ste
     size = (train.batch_size if recipe.on_policy else None) or len(sample_ids)
     batches = [list(sample_ids[start : start + size]) for start in range(0, len(sample_ids), size)] * train.passes
     # Each part's schedule counts its own updates, so the policy's begins when the critic's warm-up ends.
-    parts: list[tuple[Role, float, ScheduleSettings, int]] = [
-        ("policy", train.optimizer.lr, train.schedule, critic.warmup_steps if critic else 0)
-    ]
+    parts: dict[Role, tuple[OptimizerSettings, ScheduleSettings, int]] = {
+        "policy": (train.optimizer, train.schedule, critic.warmup_steps if critic else 0)
+    }
     if critic:
-        parts.append(("critic", critic.optimizer.lr, critic.schedule, 0))
-    updates = []
-    for index, ids in enumerate(batches):
-        rates = {
-            role: lr * rate_factor(schedule, (step - 1 - idle) * per_step + index, (total_steps - idle) * per_step)
-            for role, lr, schedule, idle in parts
-            if step > idle
-        }
-        is_one_model = critic is None or critic.kind == "head"
-        updates += [Update(ids, rates)] if is_one_model else [Update(ids, {role: rates[role]}) for role in rates]
-    return updates
+        parts["critic"] = critic.optimizer, critic.schedule, 0
+
+    def update(index: int, roles: list[Role]) -> Update:
+        rates, decays = {}, {}
+        for role in roles:
+            optimizer, schedule, idle = parts[role]
+            done, total = (step - 1 - idle) * per_step + index, (total_steps - idle) * per_step
+            rates[role] = optimizer.lr * rate_factor(schedule, done, total)
+            if (final := schedule.final_weight_decay) is not None:
+                phase = Phase(shape=schedule.weight_decay_shape, start=optimizer.weight_decay, end=final)
+                decays[role] = rate_factor(ScheduleSettings(phases=(phase,)), done, total)
+        return Update(batches[index], rates, decays)
+
+    learning = [role for role, (_, _, idle) in parts.items() if step > idle]
+    models = [learning] if critic is None or critic.kind == "head" else [[role] for role in learning]
+    return [update(index, roles) for index in range(len(batches)) for roles in models]
 
 
 def rate_factor(schedule: ScheduleSettings, done: int, total: int) -> float:

@@ -95,12 +95,15 @@ class Pools:
 
     def send_weights(self, version: int) -> None:
         """Trainer to engines through Ray's object store, a bucket at a time. The driver holds only references."""
-        engines = self.engines()
+        engines, trainers = self.engines(), self.trainer_pool
         more, is_first = [True], True
         while all(more):
-            bucket, is_first = self.trainer_pool.submit(0, TrainerWorker.next_weight_bucket, is_first), False
+            bucket, *others = (
+                trainers.submit(n, TrainerWorker.next_weight_bucket, is_first) for n in range(len(trainers))
+            )
             loading = [engines.submit(rank, EngineWorker.load_weight_bucket, bucket) for rank in range(len(engines))]
-            more = engines.wait(loading, EngineWorker.load_weight_bucket)
+            # Together, since the first rank may be waiting for one that has failed.
+            more, is_first = engines.wait([*loading, *others], EngineWorker.load_weight_bucket)[: len(engines)], False
         engines.call(EngineWorker.commit_weights, version)
         self.engine_is_current = True
 

@@ -10,7 +10,8 @@ from pawl.tasks.stage import stage
 def pack(run: RunHandle, batch: Batch) -> PackedBatch:
     session = Session.of(run)
     journal, learners, recipe = session.journal, session.pools.learners, session.recipe_at(batch.step)
-    layout = session.recipe.train.microbatch_tokens, session.recipe.train.packing, [len(pool) for pool in learners]
+    train = session.recipe.train
+    layout = train.microbatch_tokens, train.packing, train.backend, [len(pool) for pool in learners]
     maths = recipe.mode, recipe.train, recipe.algorithm
     packed = PackedBatch(batch, journal.entry(batch.step, "pack", batch.entries, maths, layout))
     with session.meter.stage("pack", session.pools.trainer_pool):

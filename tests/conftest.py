@@ -49,6 +49,17 @@ def recipe_with(toy):
     return lambda *overrides: load_recipe(toy, overrides)
 
 
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    """`ranks(2).run(function, *arguments)` calls a function on two processes that are joined over gloo."""
+    from tests.ranks import RankGroup
+
+    folder, groups = tmp_path_factory.mktemp("ranks"), {}
+    yield lambda size: groups.setdefault(size, RankGroup(size, folder))
+    for group in groups.values():
+        group.close()
+
+
 @pytest.fixture
 def gsm8k():
     folder = Path(os.environ.get("GSM8K_DIR") or Path(__file__).parents[2] / "shared/data/gsm8k")

@@ -25,6 +25,7 @@ SHARING = {
     "qwen2": _HEADS | {"tie_word_embeddings": True},
     "qwen3": _HEADS | {"head_dim": 16},
     "qwen3_moe": _HEADS | {"head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mixtral": _HEADS | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "gemma2": _SLIDING | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 8},
     "gemma3_text": _SLIDING,
     "mistral": _HEADS | {"sliding_window": 7},

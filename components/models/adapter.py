@@ -1,8 +1,8 @@
 """LoRA through peft. The adapters are put into the model in place, so every pass of it goes through them."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,21 @@ from torch import Tensor
 
 from pawl.components.errors import InputError, brief
 from pawl.components.models.files import ModelFiles
+from pawl.components.models.shards import fill, gathered, local
+from pawl.components.models.slots import Slot, weight_slots
 from pawl.components.recipe.schema import LoraSettings
+from pawl.components.seeds import derive_seed
 
 _NAME = "default"
 
 
 class Adapter:
     def __init__(self, module: Any, settings: LoraSettings, files: ModelFiles) -> None:
-        """A classifier's head is trained whole and saved with the adapter."""
-        self._base: dict[str, Tensor] = dict(module.state_dict(keep_vars=True))
+        """A classifier's head is trained whole and saved with the adapter.
+
+        On the meta device, call `initialise` once the module has weights.
+        """
+        self._slots = weight_slots(module)
         embeddings = {id(x.weight) for x in (module.get_input_embeddings(), module.get_output_embeddings()) if x}
         names = [name for name, _ in module.named_modules()]
         for key in ("target_modules", "exclude_modules"):
@@ -36,42 +42,69 @@ class Adapter:
             target_modules=list(settings.target_modules) or "all-linear",
             exclude_modules=list(settings.exclude_modules) or None,
         )
-        with torch.random.fork_rng([]), warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft finds GPT-2's transposed layers by itself.
-            torch.default_generator.manual_seed(0)  # Every rank, and every replay from the start, must agree.
             try:
                 self._peft: Any = get_peft_model(module, config).eval()
             except (ValueError, TypeError) as error:
                 raise InputError(f"model.lora: {brief(error)}") from None
         config.base_model_name_or_path, config.revision = files.name, files.commit  # Not this machine's cache.
 
-        self._layers: dict[int, Any] = {}  # By the id of the weight that each changes.
-        self._replaced: dict[int, Tensor] = {}
+        name_of = {id(slot.tensor): name for name, slot in self._slots.items()}
+        self.layers: dict[str, Any] = {}  # peft's, by the name of the weight that each changes.
+        self._copies: dict[str, Slot] = {}  # What is trained in place of a weight.
         for layer in module.modules():
             if isinstance(layer, LoraLayer):
                 weight = layer.get_param() if hasattr(layer, "get_param") else layer.get_base_layer().weight
-                self._layers[id(weight)] = layer
+                if id(weight) in embeddings:
+                    raise InputError("model.lora.target_modules: embeddings and the output layer cannot have adapters")
+                self.layers[name_of[id(weight)]] = layer
             elif isinstance(layer, ModulesToSaveWrapper):
-                pairs = zip(layer.original_module.parameters(), layer.modules_to_save[_NAME].parameters(), strict=True)
-                self._replaced |= {id(old): new for old, new in pairs}
-        if embeddings & self._layers.keys():
-            raise InputError("model.lora.target_modules: the embeddings and the output layer cannot have adapters")
+                copies = weight_slots(layer.modules_to_save[_NAME])
+                self._copies |= {name_of[id(x)]: copies[name] for name, x in layer.original_module.named_parameters()}
+        if module.device.type != "meta":
+            self.initialise()
+
+    def initialise(self) -> None:
+        for name, layer in self.layers.items():
+            down, up = layer.lora_A[_NAME].weight, layer.lora_B[_NAME].weight
+            fill(down, initial_lora_a(name, down.shape))
+            local(up).zero_()
+        for name, copy in self._copies.items():
+            local(copy.tensor).copy_(local(self._slots[name].tensor))
 
     def disabled(self) -> AbstractContextManager[None]:
         """Within it the model is the frozen base."""
         return self._peft.disable_adapter()
 
-    def merged_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Under the base model's names, with tied tensors once. Each is made only when it is asked for."""
-        seen = set()
-        for name, weight in self._base.items():
-            if id(weight) not in seen:
-                seen.add(id(weight))
-                merged = self._replaced.get(id(weight), weight).detach()
-                if layer := self._layers.get(id(weight)):
-                    merged = merged + layer.get_delta_weight(_NAME).detach()
-                yield name, merged
+    def merged(self, name: str) -> Tensor:
+        """The whole of one of the base model's weights, as trained."""
+        weight = gathered(self._copies.get(name, self._slots[name]).tensor)
+        if (layer := self.layers.get(name)) is None:
+            return weight
+        with _whole_weight(layer.lora_A[_NAME]), _whole_weight(layer.lora_B[_NAME]):
+            return weight + layer.get_delta_weight(_NAME).detach().to(weight.device)
 
-    def save(self, folder: Path) -> None:
-        self._peft.save_pretrained(folder, save_embedding_layers=False)  # Left to decide that, peft asks the Hub.
-        (folder / "README.md").unlink(missing_ok=True)  # An empty form.
+    def save(self, folder: Path, writes: bool = True) -> None:
+        """All ranks call it, and one writes."""
+        own = {name: x for name, x in self._peft.named_parameters() if f".{_NAME}." in name}
+        state = {name: gathered(x).cpu() for name, x in own.items()}
+        if writes:
+            # Left to decide about the embeddings, peft asks the Hub.
+            self._peft.save_pretrained(folder, save_embedding_layers=False, state_dict=state)
+            (folder / "README.md").unlink(missing_ok=True)  # An empty form.
+
+
+def initial_lora_a(name: str, shape: Sequence[int]) -> Tensor:
+    """peft's distribution, drawn from the name of the weight that it adapts, so that no layout changes it."""
+    generator, bound = torch.Generator().manual_seed(derive_seed(0, name)), shape[1] ** -0.5
+    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+
+
+@contextmanager
+def _whole_weight(linear: Any) -> Iterator[None]:
+    own, linear.weight = linear.weight, torch.nn.Parameter(gathered(linear.weight))
+    try:
+        yield
+    finally:
+        linear.weight = own

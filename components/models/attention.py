@@ -44,6 +44,7 @@ def _describe_mask(*, local_size: int | None = None, use_vmap: bool = False, **_
     return _Window(local_size)
 
 
+@torch.compiler.disable  # Its shapes and its Python differ for every row.
 def _attend(
     module: torch.nn.Module,
     query: Tensor,

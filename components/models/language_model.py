@@ -1,42 +1,56 @@
 """A stock causal model, split into a body that shares prefixes and a head that can run in chunks."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from pawl.components.errors import InputError, brief
 from pawl.components.models.attention import IMPLEMENTATION, Attention
+from pawl.components.models.division import Division, largest
 from pawl.components.models.hardware import return_freed_memory
+from pawl.components.models.slots import weight_slots
 from pawl.components.models.tree_attention import KeysAndValues, TreeAttention
-from pawl.components.packing.buckets import padded_width
+from pawl.components.packing.buckets import WIDTH_MULTIPLE, padded_width
 from pawl.components.packing.tree import build_tree
 
+Result = TypeVar("Result")
 
-class LanguageModel:
+
+class LanguageModel(torch.nn.Module):
     """`slow_reason` says why prefixes cannot be shared, or is None if they can.
 
     On the slow path padded sequences go through the model's own forward pass. Its features are then its logits
-    already, followed by the value if it has a head, so nothing is assumed about the architecture.
+    already, followed by the hidden state if it has a value head, so nothing is assumed about the architecture.
     """
 
+    auto_class: Any = AutoModelForCausalLM
+    config_changes: ClassVar[dict[str, Any]] = {}
+    new_weights: tuple[str, ...] = ()  # Beginnings of the names of those that start at 0 if a folder lacks them.
+
     def __init__(self, module: Any) -> None:
+        """A module on the meta device needs its `device` set and `choose_path` called, once it has weights."""
+        super().__init__()
         self.module = module.eval()  # Dropout would make trainer and sampler describe different distributions.
-        self._config = module.config.get_text_config()
+        self.device: torch.device = module.device  # Where it computes. Its weights may rest elsewhere.
+        self.division = Division()
+        self.slots = weight_slots(module)
         self.value_head: torch.nn.Linear | None = None
+        self._config = module.config.get_text_config()
         self.slow_reason = _known_obstacle(module, self._config)
-        if self.slow_reason is None:
-            self.slow_reason = self._try_sharing()
+        if self.device.type != "meta":
+            self.choose_path()
 
     @classmethod
     def load(cls, folder: Path, dtype: torch.dtype, device: torch.device, trust_remote_code: bool = False) -> Self:
         module, missing = cls._read(folder, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True)
-        if missing:  # Each worker would fill them with random numbers of its own.
-            raise InputError(f"{folder} lacks {len(missing)} of the model's weights, such as {min(missing)}")
+        for name in cls.require_weights(folder, missing):
+            module.get_parameter(name).detach().zero_()
         for parameter in module.parameters():
             # A copy, since weights mapped from a file are unaligned and matrix kernels round by alignment.
             parameter.data = parameter.data.to(device, copy=True)
@@ -44,24 +58,45 @@ class LanguageModel:
         return_freed_memory()
         return model
 
-    @staticmethod
-    def _read(folder: Path, **options: Any) -> tuple[Any, set[str]]:
+    @classmethod
+    def blank(cls, folder: Path, trust_remote_code: bool = False) -> Self:
+        """In float32, with its parameters on the meta device. Only the folder's settings are read."""
+        from accelerate import init_empty_weights
+
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code, **cls.config_changes)
+        with init_empty_weights(include_buffers=False):
+            module = cls.auto_class.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+        module.tie_weights()
+        if module.can_generate() and (folder / "generation_config.json").exists():
+            module.generation_config = GenerationConfig.from_pretrained(folder)
+        return cls(module)
+
+    @classmethod
+    def require_weights(cls, folder: Path, missing: set[str]) -> set[str]:
+        """Returns the missing weights, if all of them may be new."""
+        if lacking := {name for name in missing if not name.startswith(cls.new_weights)}:
+            raise InputError(f"{folder} lacks {len(lacking)} of the model's weights, such as {min(lacking)}")
+        return missing
+
+    @classmethod
+    def _read(cls, folder: Path, **options: Any) -> tuple[Any, set[str]]:
         """The module, and the names of the weights that the folder lacks."""
-        loaded: Any = AutoModelForCausalLM.from_pretrained(folder, **options)
-        return loaded[0], set(loaded[1]["missing_keys"])
+        module, report = cls.auto_class.from_pretrained(folder, **cls.config_changes, **options)
+        return module, set(report["missing_keys"])
+
+    def forward(self, work: Callable[[], Result]) -> Result:
+        """A trainer uses the weights only within this call, for which FSDP2 gathers those outside the layers."""
+        return work()
+
+    @torch.no_grad()
+    def choose_path(self) -> None:
+        if self.slow_reason is None:
+            self.slow_reason = self(self._try_sharing)
 
     def add_value_head(self) -> None:
-        width = self.module.get_output_embeddings().weight.shape[1]
-        self.value_head = torch.nn.Linear(width, 1, bias=False, device=self.device)
+        weight = self.module.get_output_embeddings().weight
+        self.value_head = torch.nn.Linear(weight.shape[1], 1, bias=False, device=weight.device)
         torch.nn.init.zeros_(self.value_head.weight)
-
-    def to(self, device: torch.device) -> None:
-        for part in filter(None, (self.module, self.value_head)):
-            part.to(device)
-
-    @property
-    def device(self) -> torch.device:
-        return self.module.device
 
     @property
     def vocab_size(self) -> int:
@@ -69,10 +104,7 @@ class LanguageModel:
 
     def weights(self) -> dict[str, Tensor]:
         """The state by Hugging Face name, with tied tensors once."""
-        unique: dict[int, tuple[str, Tensor]] = {}
-        for name, tensor in self.module.state_dict(keep_vars=True).items():
-            unique.setdefault(id(tensor), (name, tensor.detach()))
-        return dict(unique.values())
+        return {name: slot.tensor.detach() for name, slot in self.slots.items()}
 
     def indices(self, values: np.ndarray | Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self.device)
@@ -89,16 +121,15 @@ class LanguageModel:
     ) -> tuple[Tensor, list[np.ndarray]]:
         """Features of the tokens after the opening, and for each sequence the row of each of its tokens."""
         if self.slow_reason is None:
-            tree = build_tree(sequences)
-            attention = TreeAttention(tree, opening)
-            token_ids, positions = (self.indices(x[attention.start :]) for x in (tree.token_ids, tree.positions))
-            return self.forward_row(token_ids, positions, attention), [path - attention.start for path in tree.paths]
+            attention = TreeAttention(build_tree(sequences), opening, self.division)
+            token_ids, positions = self.indices(attention.token_ids), self.indices(attention.positions)
+            return attention.whole_row(self.forward_row(token_ids, positions, attention))
         ends = np.cumsum([len(sequence) for sequence in sequences])
         return self._plain_features(sequences), np.split(np.arange(ends[-1]), ends[:-1])
 
     def logits(self, features: Tensor) -> Tensor:
         if self.slow_reason is not None:
-            return (features if self.value_head is None else features[:, :-1]).float()
+            return (features if self.value_head is None else features[:, : -self.value_head.in_features]).float()
         logits = self.module.get_output_embeddings()(features).float()
         scale = (getattr(self._config, "logit_scale", None) or 1) / (getattr(self._config, "logits_scaling", None) or 1)
         if scale != 1:
@@ -108,14 +139,14 @@ class LanguageModel:
 
     def values(self, features: Tensor) -> Tensor:
         assert self.value_head is not None
-        return features[:, -1] if self.slow_reason else in_float32(self.value_head, features)[:, 0]
+        return in_float32(self.value_head, features[:, -self.value_head.in_features :])[:, 0]
 
     def _own_forward(self, token_ids: Tensor) -> Tensor:
         """The slow path's features for [rows, width] ids."""
         if self.value_head is None:
             return self.module(input_ids=token_ids, use_cache=False).logits
         output = self.module(input_ids=token_ids, use_cache=False, output_hidden_states=True)
-        return torch.cat([output.logits.float(), in_float32(self.value_head, output.hidden_states[-1])], -1)
+        return torch.cat([output.logits.float(), output.hidden_states[-1].float()], -1)
 
     def _as_own_forward(self, features: Tensor) -> Tensor:
         """What `_own_forward` would give, from the fast path's features."""
@@ -124,15 +155,16 @@ class LanguageModel:
     def _plain_features(self, sequences: Sequence[np.ndarray]) -> Tensor:
         """Padding comes after a sequence, where a causal model does not look, so there is no mask."""
         if _follows_longest_row(self._config):
-            return torch.cat([self._own_forward(self.indices(sequence)[None])[0] for sequence in sequences])
+            spare = int(largest(self.indices([len(sequences)]), self.division.lockstep)) - len(sequences)
+            return torch.cat([self._own_forward(self.indices(x)[None])[0] for x in [*sequences, *[[0]] * spare]])
         lengths = np.array([len(sequence) for sequence in sequences])
-        width = min(padded_width(lengths.max()), getattr(self._config, "max_position_embeddings", None) or np.inf)
+        width = padded_width(lengths.max(), math.lcm(WIDTH_MULTIPLE, self.division.multiple))
+        width = min(width, getattr(self._config, "max_position_embeddings", None) or np.inf)
         is_real = np.arange(max(width, lengths.max())) < lengths[:, None]
         padded = np.zeros(is_real.shape, dtype=np.int64)
         padded[is_real] = np.concatenate(sequences)
         return self._own_forward(self.indices(padded)).flatten(0, 1)[self.indices(np.flatnonzero(is_real))]
 
-    @torch.no_grad()
     def _try_sharing(self) -> str | None:
         """Switch to shared attention if on a small tree it gives the logits of the model's own forward pass."""
         branches = ([5, 9, 2, 7, 3, 8], [5, 9, 2, 4, 6, 1], [8, 3, 6])
@@ -140,11 +172,12 @@ class LanguageModel:
         original = self.module.config._attn_implementation
         self.module.set_attn_implementation("eager")
         expected = self._plain_features(sequences).float()
+        expected = expected if self.value_head is None else expected[:, : -self.value_head.in_features]
         try:
             self.module.set_attn_implementation(IMPLEMENTATION)
             features, paths = self.features(sequences)
             error = (self._as_own_forward(features)[np.concatenate(paths)] - expected).norm() / expected.norm()
-            if error < (1e-4 if self.module.dtype == torch.float32 else 0.1):
+            if largest(error, self.division.lockstep) < (1e-4 if self.module.dtype == torch.float32 else 0.1):
                 return None
             reason = "its logits change when sequences share a row"
         except NotImplementedError as unsupported:

@@ -6,24 +6,27 @@ from functools import partial
 from typing import Any
 
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from pawl.components.errors import InputError
+from pawl.components.models.structure import layers_of
 
 
 @contextmanager
 def recomputing_layers(module: Any) -> Iterator[None]:
     """What is computed within it keeps only each layer's input for the backward pass."""
-    layers = [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    layers = layers_of(module)
     if not layers:
         raise InputError("train.activation_checkpointing: this model does not mark the layers to run again")
+    compiled = [vars(layer).get("forward") for layer in layers]
     for layer in layers:
         layer.forward = partial(_checkpointed, layer.forward)
     try:
         yield
     finally:
-        for layer in layers:
+        for layer, forward in zip(layers, compiled, strict=True):
             del layer.forward
+            if forward:
+                layer.forward = forward
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -98,3 +98,14 @@ def balance(sizes: Sequence[int], num_parts: int) -> list[list[int]]:
         parts[lightest].append(item)
         loads[lightest] += sizes[item]
     return parts
+
+
+def deal_in_rounds(sizes: Sequence[int], num_parts: int) -> list[list[int]]:
+    """As `balance`, but each part gets one item a round, so that a round's items are of similar size."""
+    parts: list[list[int]] = [[] for _ in range(num_parts)]
+    order = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
+    for start in range(0, len(order), num_parts):
+        lightest_first = sorted(parts, key=lambda part: sum(sizes[item] for item in part))
+        for part, item in zip(lightest_first, order[start : start + num_parts], strict=False):
+            part.append(item)
+    return parts

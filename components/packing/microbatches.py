@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pawl.components.packing.bins import pack_bins, raise_to_multiple
+from pawl.components.packing.bins import balance, pack_bins, raise_to_multiple
 from pawl.components.packing.tree import common_prefix, in_tree_order, tree_size
 from pawl.components.records import Sample
 
@@ -18,6 +18,7 @@ class Packing:
     shares_prefixes: bool = True
     method: str = "first_fit_decreasing"
     whole_groups: bool = False  # If so, a group over the budget goes alone and is not split.
+    shares_opening: bool = True  # Whether the trainer computes what all its microbatches begin with once.
 
 
 def model_input(sample: Sample) -> np.ndarray:
@@ -41,7 +42,14 @@ def pack_sequences(
         pieces = [piece for members in groups for piece in _split_group(sequences, members, budget)]
     alone = [members for members, size in pieces if size > budget]
     fitting = [(members, size - common) for members, size in pieces if size <= budget]
-    bins = raise_to_multiple(pack_bins([size for _, size in fitting], budget - common, packing.method), num_ranks)
+    sizes = [size for _, size in fitting]
+    bins = pack_bins(sizes, budget - common, packing.method)
+    if num_ranks > 1 and bins:
+        # Ranks wait for each other after every microbatch, so these should be equally many and equally large.
+        bins = raise_to_multiple([[-1]] * len(alone) + bins, num_ranks)[len(alone) :]
+        even = balance(sizes, len(bins))
+        if all(chosen and sum(sizes[piece] for piece in chosen) <= budget - common for chosen in even):
+            bins = even
     return alone + [[index for piece in chosen for index in fitting[piece][0]] for chosen in bins]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pawl.components.losses.base import Loss, sum_counts
-from pawl.components.packing.bins import balance
+from pawl.components.packing.bins import deal_in_rounds
 from pawl.components.packing.buckets import length_buckets, padded_width
 from pawl.components.packing.microbatches import Packing, members_by_group, model_input, pack_sequences, shared_opening
 from pawl.components.packing.tree import tree_size
@@ -22,7 +22,7 @@ def lay_out(samples: Sequence[Sample], loss: Loss, packing: Packing, num_ranks: 
     computed = computed or [sample for sample in samples if sample.weight and sample.num_trained][:1]
     by_rank = _by_rank(computed, replace(packing, whole_groups=loss.needs_whole_groups), num_ranks)
     tokens = sum(_size(microbatch, packing) for rank in by_rank for microbatch in rank)
-    if packing.shares_prefixes:
+    if packing.shares_prefixes and packing.shares_opening:
         tokens -= sum(len(shared_opening(rank)) * (len(rank) - 1) for rank in by_rank)
     return Layout(
         totals=sum_counts(loss, samples),
@@ -47,8 +47,10 @@ def _by_rank(samples: Sequence[Sample], packing: Packing, num_ranks: int) -> lis
         packing = replace(packing, budget=min(packing.budget, share))
     bins = pack_sequences(sequences, group_ids, packing, num_ranks)
     microbatches = [[samples[index] for index in chosen] for chosen in bins]
+    if num_ranks == 1:
+        return [microbatches]
     sizes = [_size(microbatch, packing) for microbatch in microbatches]
-    return [[microbatches[index] for index in sorted(part)] for part in balance(sizes, num_ranks)]
+    return [[microbatches[index] for index in part] for part in deal_in_rounds(sizes, num_ranks)]
 
 
 def _size(samples: Sequence[Sample], packing: Packing) -> int:

@@ -48,3 +48,10 @@ def build_tree(sequences: Sequence[np.ndarray]) -> TokenTree:
         paths[index] = path = np.concatenate([path[:shared], np.arange(start, end)])
         subtree_end[path] = end
     return TokenTree(token_ids, positions, subtree_end, paths)
+
+
+def padded_tree(tree: TokenTree, multiple: int) -> TokenTree:
+    """With further nodes at the end, which see only themselves and lie on no path."""
+    spare = np.arange(len(tree.token_ids), len(tree.token_ids) + -len(tree.token_ids) % multiple)
+    token_ids, positions = (np.pad(x, (0, len(spare))) for x in (tree.token_ids, tree.positions))
+    return TokenTree(token_ids, positions, np.concatenate([tree.subtree_end, spare + 1]), tree.paths)

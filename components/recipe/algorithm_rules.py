@@ -54,6 +54,13 @@ def _idle_keys(recipe: Recipe) -> Iterator[_Idle]:
     for prefix, optimizer, schedule in optimisers(recipe):
         is_named = optimizer.name not in ("adamw", "muon")
         yield is_named, f"{prefix}optimizer.", "betas eps weight_decay", "on a named class: put it in options"
+        yield is_named, f"{prefix}schedule.", "final_weight_decay", "on a named class"
+        yield (
+            schedule.final_weight_decay is None,
+            f"{prefix}schedule.",
+            "weight_decay_shape",
+            "without final_weight_decay",
+        )
         yield optimizer.name == "adamw", f"{prefix}optimizer.", "options", "on adamw"
         yield schedule.phases, f"{prefix}schedule.", "warmup decay final_factor", "beside phases"
         yield (

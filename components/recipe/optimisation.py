@@ -32,9 +32,11 @@ class ScheduleSettings(Section):
     decay: Shape = key("constant", "How the rate falls from then to the end of the run.")
     final_factor: float = key(0.0, "The share of the rate that the decay ends at.", ge=0, le=1)
     phases: tuple[Phase, ...] = key((), "In place of the above, a chain of phases.")
+    final_weight_decay: float | None = key(None, "The weight decay moves to this by the run's end.", ge=0)
+    weight_decay_shape: Literal["linear", "cosine"] = key("linear", "How it gets there.")
 
     @property
     def follows_length(self) -> bool:
         """Whether a run of another length would have had other rates."""
         open_ended = any(phase.until is None and phase.end is not None for phase in self.phases)
-        return self.decay != "constant" or open_ended
+        return self.decay != "constant" or open_ended or self.final_weight_decay is not None

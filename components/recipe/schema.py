@@ -1,4 +1,4 @@
-"""Every recipe key, with its default, its bounds and its documentation. Three sections have files of their own."""
+"""Every recipe key, with its default, its bounds and its documentation. Some sections have files of their own."""
 
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal
@@ -11,11 +11,14 @@ from pawl.components.recipe.algorithms import (
     PpoSettings,
 )
 from pawl.components.recipe.data import DataSettings, EnvironmentSettings, MathSettings
+from pawl.components.recipe.megatron import MegatronSettings
 from pawl.components.recipe.optimisation import OptimizerSettings, ScheduleSettings
+from pawl.components.recipe.parallelism import TorchSettings
 from pawl.components.recipe.section import Section, key
 from pawl.components.records import Sampling
 
 BinPacking = Literal["first_fit_decreasing", "modified_first_fit_decreasing", "concatenative"]
+BackendSettings = TorchSettings | MegatronSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +44,7 @@ class ModelSettings(Section):
     )
     max_length: int | None = key(None, "Tokens of prompt and completion together. Unset: the model's context.", ge=2)
     lora: LoraSettings | None = key(None, "Train low-rank adapters and freeze the rest. `{}` switches it on.")
+    freeze_router: bool = key(False, "In a mixture of experts, leave the routers' weights as they are.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,12 +74,6 @@ class RolloutSettings(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BackendSettings(Section):
-    type: Literal["torch"] = key("torch", "PyTorch, with the whole model on each rank.")
-    workers: int | None = key(None, "Data-parallel ranks, a device each. Unset: as many as fit.", ge=1)
-
-
-@dataclass(frozen=True, kw_only=True)
 class TrainSettings(Section):
     steps: int | None = key(None, "Steps to run; the data cycles. With neither this nor `epochs`: 100.", ge=1)
     epochs: int | None = key(None, "Times to draw every training row, in place of `steps`.", ge=1)
@@ -90,7 +88,7 @@ class TrainSettings(Section):
     activation_checkpointing: bool = key(False, "Keep only each layer's input, and run it again on the way back.")
     optimizer: OptimizerSettings = key(OptimizerSettings, "The optimiser.")
     schedule: ScheduleSettings = key(ScheduleSettings, "A factor on the learning rate, by optimiser update.")
-    backend: BackendSettings = key(BackendSettings, "The trainer.")
+    backend: BackendSettings = key(TorchSettings, "The trainer.", discriminator="type")
 
 
 @dataclass(frozen=True, kw_only=True)

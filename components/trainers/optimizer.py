@@ -2,16 +2,20 @@
 
 import importlib
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.nn import Parameter
 
 from pawl.components.errors import InputError, brief
+from pawl.components.models.shards import fill
 from pawl.components.recipe.optimisation import OptimizerSettings
+from pawl.components.trainers.snapshot import StoredSnapshot
 
 _REST = "rest"  # The state that is not tensors, as the bytes of JSON.
 
@@ -45,21 +49,24 @@ class Optimizer:
                 else:
                     scalars[f"{name}/{kind}"] = value
         # Some optimisers keep running estimates beside their constants.
-        groups = [{key: value for key, value in group.items() if key != "params"} for group in self._groups()]
+        groups = [{key: x for key, x in member.param_groups[0].items() if key != "params"} for member in self._members]
         rest = json.dumps({"settings": asdict(self._settings), "groups": groups, "scalars": scalars})
         yield _REST, torch.frombuffer(bytearray(rest.encode()), dtype=torch.uint8)
 
-    def load(self, tensors: dict[str, Tensor]) -> None:
-        """What `state` gave. The settings become those of that time."""
-        rest = json.loads(tensors.pop(_REST).numpy().tobytes())
+    def load(self, stored: StoredSnapshot, prefix: str) -> None:
+        """What `state` gave, with `prefix` before each name. The settings become those of that time."""
+        rest = json.loads(stored.read(prefix + _REST).numpy().tobytes())
         self._settings = OptimizerSettings(**rest["settings"] | {"betas": tuple(rest["settings"]["betas"])})
         self._members = self._build(self._settings)
-        for group, stored in zip(self._groups(), rest["groups"], strict=True):
-            group.update(stored)
+        for member, constants in zip(self._members, rest["groups"], strict=True):
+            for group in member.param_groups:
+                group.update(constants)
         states = {name: state for name, state, _ in self._states()}
-        for key, value in (rest["scalars"] | tensors).items():
+        tensors = {key.removeprefix(prefix) for key in stored.shapes if key.startswith(prefix)} - {_REST}
+        for key in [*rest["scalars"], *sorted(tensors)]:
             name, _, kind = key.rpartition("/")
-            states[name][kind] = value
+            is_tensor, parameter = key in tensors, self.parameters[name]
+            states[name][kind] = _read_state(stored, prefix + key, parameter) if is_tensor else rest["scalars"][key]
         self.follow_parameters()
 
     def follow_parameters(self) -> None:
@@ -82,17 +89,38 @@ class Optimizer:
         if settings.name not in ("adamw", "muon"):
             module, _, name = settings.name.rpartition(".")
             kind = getattr(importlib.import_module(module), name)
-            return [kind(list(self.parameters.values()), lr=settings.lr, **settings.options)]
+            return [kind(_by_mesh(self.parameters.values()), lr=settings.lr, **settings.options)]
         for_muon = self._matrices if settings.name == "muon" else set()
         matrices, others = ([x for n, x in self.parameters.items() if (n in for_muon) == side] for side in (1, 0))
         common: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
         members: list[torch.optim.Optimizer] = []
         if others:
-            members.append(torch.optim.AdamW(others, betas=settings.betas, eps=settings.eps, fused=True, **common))
+            members.append(
+                torch.optim.AdamW(_by_mesh(others), betas=settings.betas, eps=settings.eps, fused=True, **common)
+            )
         if matrices:  # Scaled so that one learning rate serves both.
             options: dict[str, Any] = {"adjust_lr_fn": "match_rms_adamw"} | settings.options
-            members.append(torch.optim.Muon(matrices, **common, **options))
+            members.append(torch.optim.Muon(_by_mesh(matrices), **common, **options))
         return members
+
+
+def _by_mesh(parameters: Iterable[Parameter]) -> list[dict[str, Any]]:
+    """Parameter groups. One kernel for many tensors needs them all on the same mesh."""
+    groups: dict[Any, list[Parameter]] = {}
+    for parameter in parameters:
+        groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    return [{"params": group} for group in groups.values()]
+
+
+def _read_state(stored: StoredSnapshot, key: str, parameter: Tensor) -> Tensor:
+    """Sharded like the parameter if it has its shape, and otherwise whole on every rank."""
+    if not isinstance(parameter, DTensor) or not stored.shapes[key]:
+        return stored.read(key)
+    if stored.shapes[key] != parameter.shape:
+        return DTensor.from_local(stored.read(key), parameter.device_mesh)
+    state = torch.empty_like(parameter)
+    fill(state, partial(stored.read, key))
+    return state
 
 
 def check_optimizer(settings: OptimizerSettings, key: str) -> None:

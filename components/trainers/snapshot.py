@@ -1,18 +1,42 @@
-"""Tensors that one thread writes to files while another goes on training.
+"""Pieces of tensors that one thread writes to files while another goes on training, and that any layout can read.
+
+state-00003-00000.safetensors    some of rank 3's pieces
+state-00003.json                 for each of its pieces: file, key, tensor, offset, size and the tensor's shape
 
 Weights change only in an optimiser step, so nothing is copied unless that step comes before the writing ends.
 """
 
+import math
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-_SHARD_BYTES = 128 << 20
+from pawl.components.errors import DamagedError
+from pawl.components.storage import files
+
+_FILE_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`values` stand at `offset` in a tensor of `shape`. Each element must be in one piece of one rank."""
+
+    name: str
+    values: Tensor
+    offset: Sequence[int]
+    shape: Sequence[int]
+
+    @classmethod
+    def whole(cls, name: str, values: Tensor) -> "Piece":
+        return cls(name, values, [0] * values.ndim, values.shape)
 
 
 def in_buckets(tensors: Iterable[tuple[str, Tensor]], max_bytes: int) -> Iterator[dict[str, Tensor]]:
@@ -30,34 +54,74 @@ def in_buckets(tensors: Iterable[tuple[str, Tensor]], max_bytes: int) -> Iterato
 
 
 class Snapshot:
-    def __init__(self, tensors: Iterable[tuple[str, Tensor]] = ()) -> None:
-        on_host = ((name, tensor.detach().cpu().contiguous()) for name, tensor in tensors)
-        self._shards = deque(in_buckets(on_host, _SHARD_BYTES))
+    def __init__(self, pieces: Iterable[Piece] = (), rank: int = 0) -> None:
+        by_key = {f"{piece.name}@{list(piece.offset)}": piece for piece in pieces if piece.values.numel()}
+        on_host = ((key, piece.values.detach().cpu().contiguous()) for key, piece in by_key.items())
+        self._stem, self._waiting = f"state-{rank:05d}", deque(in_buckets(on_host, _FILE_BYTES))
+        self._index = {
+            f"{self._stem}-{number:05d}.safetensors": {key: _described(by_key[key]) for key in tensors}
+            for number, tensors in enumerate(self._waiting)
+        }
         self._is_detached = False
         self._queue_lock, self._writing_lock = threading.Lock(), threading.Lock()
 
     def write(self, folder: Path) -> list[Path]:
-        paths = [folder / f"state-{number:05d}.safetensors" for number in range(len(self._shards))]
-        for path in paths:
+        for name in self._index:
             with self._queue_lock:
-                shard = self._shards.popleft()
+                tensors = self._waiting.popleft()
                 self._writing_lock.acquire()
             try:
-                save_file(shard, path)
+                save_file(tensors, folder / name)
             finally:
                 self._writing_lock.release()
-        return paths
+        (folder / f"{self._stem}.json").write_text(files.record_text({"files": self._index}))
+        return [folder / name for name in (*self._index, f"{self._stem}.json")]
 
     def detach(self) -> None:
-        """Call before the tensors change. It waits for the one shard that is being written, and copies the rest."""
+        """Call before the tensors change. It waits for the one file that is being written, and copies the rest."""
         if not self._is_detached:
             self._is_detached = True
             with self._queue_lock, self._writing_lock:
-                for shard in self._shards:
-                    shard.update({name: tensor.clone() for name, tensor in shard.items()})
+                for tensors in self._waiting:
+                    tensors.update({key: tensor.clone() for key, tensor in tensors.items()})
 
 
-def read_snapshot(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    for path in sorted(folder.glob("state-*.safetensors")):
-        with safe_open(path, "pt") as shard:
-            yield from ((name, shard.get_tensor(name)) for name in shard.keys())  # noqa: SIM118 (not a dict)
+class StoredSnapshot:
+    """The pieces of all ranks in one folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._pieces: dict[str, list[tuple[str, str, list[int], list[int]]]] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for index in sorted(folder.glob("state-*.json")):
+            for file, described in files.parse_record(index.read_bytes(), index)["files"].items():
+                for key, (name, offset, size, shape) in described.items():
+                    self._pieces.setdefault(name, []).append((file, key, offset, size))
+                    self.shapes[name] = tuple(shape)
+
+    def read(self, name: str, offset: Sequence[int] | None = None, size: Sequence[int] | None = None) -> Tensor:
+        """A copy of the whole tensor or of one box in it. Only the bytes in the box are read."""
+        if name not in self.shapes:
+            raise DamagedError(f"{self._folder} lacks {name}")
+        size = self.shapes[name] if size is None else size
+        offset, result, found = offset or [0] * len(size), None, 0
+        for file, key, its_offset, its_size in self._pieces[name]:
+            low = [max(pair) for pair in zip(offset, its_offset, strict=True)]
+            high = [min(a + m, b + n) for a, m, b, n in zip(offset, size, its_offset, its_size, strict=True)]
+            if all(a < b for a, b in zip(low, high, strict=True)):
+                with safe_open(self._folder / file, "pt") as stored:
+                    values = stored.get_tensor(key)[_box(low, high, its_offset)]  # A view of the mapped file.
+                    result = values.new_empty(size) if result is None else result
+                    result[_box(low, high, offset)] = values
+                found += values.numel()
+        if found != math.prod(size):
+            raise DamagedError(f"{self._folder} has {found} of {math.prod(size)} numbers of {name} at {list(offset)}")
+        return torch.empty(size) if result is None else result
+
+
+def _described(piece: Piece) -> list[Any]:
+    return [piece.name, list(piece.offset), list(piece.values.shape), list(piece.shape)]
+
+
+def _box(low: Sequence[int], high: Sequence[int], origin: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(a - start, b - start) for a, b, start in zip(low, high, origin, strict=True))

@@ -1,60 +1,58 @@
-"""The PyTorch trainer: float32 master weights on every rank, with gradients summed across ranks."""
+"""The PyTorch trainer. Master weights are float32, whole in one process or sharded over a team of ranks."""
 
-import copy
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch.nn import Parameter
 
-from pawl.components.errors import DamagedError
-from pawl.components.losses.base import Loss, LossBatch, Totals
+from pawl.components.losses.base import Loss, LossBatch, ModelOutput, Totals
 from pawl.components.losses.tally import Tally
 from pawl.components.models.hardware import release_cached_memory
 from pawl.components.models.language_model import LanguageModel
 from pawl.components.models.opening import Opening
 from pawl.components.models.recompute import recomputing_layers
-from pawl.components.models.token_outputs import token_outputs
-from pawl.components.packing.microbatches import shared_opening
-from pawl.components.records import Role, Sampling
+from pawl.components.models.shards import fill, gathered, local, offset_of
+from pawl.components.models.token_outputs import Outputs, token_outputs
+from pawl.components.packing.microbatches import model_input, shared_opening
+from pawl.components.records import Role, Sample, Sampling
 from pawl.components.storage.checkpoints import Writer
 from pawl.components.trainers.base import LogprobQuery, Microbatches, TrainerSettings, UpdateResult
+from pawl.components.trainers.model_writer import write_model
 from pawl.components.trainers.optimizer import Optimizer
-from pawl.components.trainers.snapshot import Snapshot, in_buckets, read_snapshot
+from pawl.components.trainers.snapshot import Piece, Snapshot, StoredSnapshot, in_buckets
+from pawl.components.trainers.team import Team
 
 if TYPE_CHECKING:
     from pawl.components.models.adapter import Adapter
 
 _WEIGHTS = "weights"  # In a snapshot, what stands beside the roles, which hold their optimisers' state.
+_FILLER = Sample("filler", 0, np.array([1, 1]), np.array([False, True]))  # For a pass that only other ranks need.
 
 
 class TorchTrainer:
-    """Joins the default process group if there is one. `dtype` is the precision of the computation."""
+    """`dtype` is the precision of the computation. With an adapter, the reference is the model without it."""
 
     def __init__(
         self,
         model: LanguageModel,
         settings: TrainerSettings,
         dtype: torch.dtype,
-        reference: bool,
+        reference: LanguageModel | None = None,
         adapter: "Adapter | None" = None,
+        team: Team | None = None,
     ) -> None:
-        self.device = model.device
-        self.slow_reason = model.slow_reason
-        self._model, self._adapter, self._dtype = model, adapter, dtype
-        # The same weights and precision as the policy, so that the divergence starts at 0.
-        self._frozen_copy = copy.deepcopy(model) if reference and adapter is None else None
-        self._is_first_rank = not dist.is_initialized() or dist.get_rank() == 0
+        self._model, self._reference, self._adapter, self._dtype = model, reference, adapter, dtype
+        self._team = team or Team()
+        self.device, self.slow_reason, self.share = model.device, model.slow_reason, self._team.share
         body = {name: parameter for name, parameter in model.module.named_parameters() if parameter.requires_grad}
         parts: dict[Role, dict[str, Parameter]] = dict.fromkeys(settings.optimizers, body)
-        if len(parts) > 1:
-            model.add_value_head()
-            assert model.value_head is not None
+        if model.value_head is not None:
             parts["critic"] = dict(model.value_head.named_parameters("value_head"))
         hidden = _hidden_names(model, body)
         self._optimizers = {role: Optimizer(parts[role], settings.optimizers[role], hidden) for role in parts}
@@ -70,91 +68,76 @@ class TorchTrainer:
     def logprobs(self, microbatches: Microbatches, query: LogprobQuery) -> dict[str, np.ndarray]:
         columns: dict[str, np.ndarray] = {}
         is_reference = query.model == "reference"
-        model = self._frozen_copy if is_reference and self._frozen_copy else self._model
+        model = self._reference if is_reference and self._reference else self._model
         with self._adapter.disabled() if is_reference and self._adapter else nullcontext():
             opening = self._opening(model, microbatches)
-            for samples in microbatches:
-                with self._autocast():
-                    values = token_outputs(model, samples, query.sampling, [query.output], opening.layers)[query.output]
-                parts = values.cpu().split([sample.num_trained for sample in samples])
-                columns |= {sample.id: sample.spread(x.numpy()) for sample, x in zip(samples, parts, strict=True)}
+            for samples in self._team.rounds(model, microbatches):
+                values = self._outputs(model, samples, query.sampling, [query.output], opening)[query.output]
+                parts = np.split(values.cpu().numpy(), np.cumsum([sample.num_trained for sample in samples], dtype=int))
+                columns |= {sample.id: sample.spread(part) for sample, part in zip(samples, parts, strict=False)}
         return columns
 
     @torch.no_grad()
     def evaluate(self, microbatches: Microbatches, loss: Loss, totals: Totals, sampling: Sampling) -> Tally:
-        return self._run(microbatches, loss, totals, sampling)
+        return self._run(microbatches, loss, totals, sampling, body_learns=False)
 
     def update(
         self, microbatches: Microbatches, loss: Loss, totals: Totals, sampling: Sampling, rates: Mapping[Role, float]
     ) -> UpdateResult:
-        parameters, limit = self._parameters(rates).values(), self._settings.max_grad_norm
         try:
             tally = self.accumulate(microbatches, loss, totals, sampling, rates)
-            norm = torch.nn.utils.get_total_norm([x.grad for x in parameters if x.grad is not None])
-            finite = math.isfinite(norm.item())
-            if finite:
-                if limit is not None and norm > limit:
-                    torch.nn.utils.clip_grads_with_norm_(parameters, limit, norm)
+            gradients = [x.grad for x in self._parameters(rates).values() if x.grad is not None]
+            norm, limit = self._team.norm(gradients), self._settings.max_grad_norm
+            if math.isfinite(norm):
+                for gradient in gradients if limit is not None and norm > limit else ():
+                    local(gradient).mul_((limit or 0) / (norm + 1e-6))
                 self._snapshot.detach()
                 for role, lr in rates.items():
                     self._optimizers[role].step(lr)
-            return UpdateResult(tally, norm.item(), finite)
+            return UpdateResult(tally, norm, math.isfinite(norm))
         finally:
-            for parameter in parameters:
-                parameter.grad = None
+            self._model.zero_grad()
 
     def accumulate(
         self, microbatches: Microbatches, loss: Loss, totals: Totals, sampling: Sampling, roles: Collection[Role]
     ) -> Tally:
         """Leave the whole update's gradient on the parameters of these parts."""
-        learning = self._parameters(roles)
-        for name, parameter in self._parameters(self._optimizers).items():
-            parameter.requires_grad_(name in learning)
-        tally = self._run(microbatches, loss, totals, sampling)
+        body_learns, learning = self._model.value_head is None or "policy" in roles, self._parameters(roles)
+        tally = self._run(microbatches, loss, totals, sampling, body_learns)
         for parameter in learning.values():
             # Optimisers pass over a missing gradient but not a zero one, and skipping work must not change the result.
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            if dist.is_initialized():
-                dist.all_reduce(parameter.grad)
+        self._team.complete_gradients(learning)
         return tally
 
     def weight_buckets(self, max_bytes: int) -> Iterator[dict[str, torch.Tensor]]:
-        buffers = {name for name, _ in self._model.module.named_buffers()}
-        return in_buckets(((n, x if n in buffers else x.to(self._dtype)) for n, x in self._merged()), max_bytes)
+        return in_buckets(self._whole_weights(self._dtype), max_bytes)
 
     def snapshot(self) -> Writer:
         """What is frozen is left out, since the base model has it."""
         tensors: dict[str, torch.Tensor] = {f"{_WEIGHTS}/{n}": x for n, x in self._parameters(self._optimizers).items()}
         tensors |= {f"{role}/{name}": x for role, each in self._optimizers.items() for name, x in each.state()}
         self._snapshot.detach()
-        self._snapshot = Snapshot(tensors.items() if self._is_first_rank else ())
+        pieces = (Piece(name, local(x), offset_of(x), x.shape) for name, x in tensors.items() if self._team.saves(x))
+        self._snapshot = Snapshot(pieces, self._team.rank)
         return self._snapshot.write
 
     def load(self, folder: Path, with_optimizer: bool = True) -> None:
         self._snapshot.detach()
-        weights = self._parameters(self._optimizers)
-        states: dict[str, dict[str, torch.Tensor]] = {role: {} for role in self._optimizers}
-        for key, tensor in read_snapshot(folder):
-            owner, _, name = key.partition("/")
-            if owner == _WEIGHTS:
-                weights.pop(name).detach().copy_(tensor)
-            elif with_optimizer:
-                states[owner][name] = tensor.clone()  # Mapped from the file, it is unaligned.
-        if weights:
-            raise DamagedError(f"{folder} lacks {min(weights)}")
+        stored = StoredSnapshot(folder)
+        for name, parameter in self._parameters(self._optimizers).items():
+            fill(parameter, partial(stored.read, f"{_WEIGHTS}/{name}"))
         for role, optimizer in self._optimizers.items() if with_optimizer else ():
-            optimizer.load(states[role])
+            optimizer.load(stored, f"{role}/")
         self.configure(self._settings)
 
     def export(self, folder: Path) -> None:
-        if self._is_first_rank:
-            self._model.module.save_pretrained(folder, state_dict=dict(self._merged()) if self._adapter else None)
+        write_model(folder, self._model.module, self._model.weights(), self._whole_weights(), self._team.rank == 0)
 
     def export_adapter(self, folder: Path) -> None:
         assert self._adapter is not None
-        if self._is_first_rank:
-            self._adapter.save(folder)
+        self._adapter.save(folder, self._team.rank == 0)
 
     def sleep(self) -> None:
         self._move(torch.device("cpu"))
@@ -163,34 +146,63 @@ class TorchTrainer:
     def wake(self) -> None:
         self._move(self.device)
 
-    def _run(self, microbatches: Microbatches, loss: Loss, totals: Totals, sampling: Sampling) -> Tally:
+    def _run(
+        self, microbatches: Microbatches, loss: Loss, totals: Totals, sampling: Sampling, body_learns: bool
+    ) -> Tally:
         """Forward and, where gradients are on, backward."""
-        tally, opening = Tally(), self._opening(self._model, microbatches)
-        for samples in microbatches:
-            learns = torch.is_grad_enabled() and any(loss.contributes(sample) for sample in samples)
-            recomputes = learns and self._settings.activation_checkpointing
+        with torch.set_grad_enabled(body_learns):
+            tally, opening = Tally(), self._opening(self._model, microbatches)
+        for samples in self._team.rounds(self._model, microbatches):
+            learns = torch.is_grad_enabled() and (self._team.in_lockstep or any(map(loss.contributes, samples)))
+            recomputes = learns and body_learns and self._settings.activation_checkpointing
             with torch.set_grad_enabled(learns):
-                with self._autocast(), recomputing_layers(self._model.module) if recomputes else nullcontext():
-                    outputs = token_outputs(self._model, samples, sampling, loss.outputs, opening.layers)
-                output = loss(outputs, LossBatch.of(samples, self.device), totals)
+                with recomputing_layers(self._model.module) if recomputes else nullcontext():
+                    outputs = self._outputs(self._model, samples, sampling, loss.outputs, opening, body_learns)
+                output = loss(outputs, LossBatch.of(samples, self.device), totals) if samples else None
             if learns:
-                output.loss.backward()
-            tally.add(Tally.of(output))
+                (output.loss if output else torch.cat(list(outputs.values())).sum() * 0).backward()
+            if output:
+                tally.add(Tally.of(output))
         opening.backward()
         return tally
+
+    def _outputs(
+        self,
+        model: LanguageModel,
+        samples: Sequence[Sample],
+        sampling: Sampling,
+        wanted: Collection[ModelOutput],
+        opening: Opening,
+        body_learns: bool = False,
+    ) -> Outputs:
+        samples, sampling = (samples, sampling) if samples else ([_FILLER], Sampling())
+
+        def work() -> Outputs:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and body_learns):
+                features, paths = model.features([model_input(sample) for sample in samples], opening.layers)
+            return token_outputs(model, features, paths, samples, sampling, wanted)
+
+        with self._autocast():
+            return model(work)
 
     def _parameters(self, roles: Iterable[Role]) -> dict[str, Parameter]:
         return {name: x for role in roles for name, x in self._optimizers[role].parameters.items()}
 
-    def _merged(self) -> Iterable[tuple[str, torch.Tensor]]:
-        return self._adapter.merged_weights() if self._adapter else self._model.weights().items()
+    def _whole_weights(self, dtype: torch.dtype | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each is made only when it is asked for. Buffers keep their type."""
+        for name, slot in self._model.slots.items():
+            wanted = dtype if isinstance(slot.tensor, Parameter) else None
+            yield name, gathered(self._adapter.merged(name) if self._adapter else slot.tensor, wanted)
 
     def _opening(self, model: LanguageModel, microbatches: Microbatches) -> Opening:
+        """Its backward pass would begin inside the layers, where FSDP2 has not gathered their weights."""
         with self._autocast():
-            return Opening(model, shared_opening([] if model.slow_reason else microbatches))
+            return Opening(model, shared_opening([] if model.slow_reason or self._team.in_lockstep else microbatches))
 
     def _move(self, device: torch.device) -> None:
-        for model in filter(None, (self._model, self._frozen_copy)):
+        if self._team.keeps_weights_on_host:
+            return
+        for model in filter(None, (self._model, self._reference)):
             model.to(device)
         for optimizer in self._optimizers.values():
             optimizer.follow_parameters()

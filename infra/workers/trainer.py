@@ -6,8 +6,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from torch import Tensor
+
 from pawl.components.algorithm import build_algorithm
-from pawl.components.backends import build_trainer, trainer_settings
+from pawl.components.backends import build_trainer, needs_process_group, trainer_settings
 from pawl.components.errors import PawlError
 from pawl.components.export import complete_model_folder
 from pawl.components.handles import Batch, PackedBatch, Progress
@@ -41,12 +43,12 @@ class TrainerWorker:
     _SUBFOLDER = ""  # Of a checkpoint.
 
     def __init__(self, rank: int, size: int, setup: WorkerSetup) -> None:
-        self._rank, self._size, self._setup, self._recipe = rank, size, setup, setup.recipe
+        self._rank, self._setup, self._recipe = rank, setup, setup.recipe
         self._journal, self._checkpoints = setup.run_directory().journal, setup.run_directory().checkpoints
         if load_own_maths(setup.recipe) != setup.algorithm.own_code:
             raise PawlError("The file of your own estimator or loss was edited during the run. Restore it, or fork.")
         device = prepare_process(setup)
-        if size > 1:
+        if in_group := needs_process_group(setup.recipe.train.backend, size):
             join_ranks(setup, rank, size)
         self._algorithm = build_algorithm(setup.recipe)
         files = setup.algorithm.critic if self.role == "critic" else setup.model.files
@@ -54,9 +56,10 @@ class TrainerWorker:
         self._trainer = build_trainer(setup.recipe, files, device, self.role)
         self._roles = trainer_settings(setup.recipe, self.role).optimizers.keys()
         train, shares = setup.recipe.train, self._trainer.slow_reason is None
-        self._packing = Packing(train.microbatch_tokens, shares, train.packing)
+        self._packing = Packing(train.microbatch_tokens, shares, train.packing, shares_opening=not in_group)
+        self._share = self._trainer.share
         self._forward_packing = replace(self._packing, budget=train.logprob_tokens or train.microbatch_tokens)
-        self._buckets: Iterator[WireBucket] = iter(())
+        self._buckets: Iterator[dict[str, Tensor]] = iter(())
         self._writer = ThreadPoolExecutor(1, "pawl-checkpoint")
         self._saving: Future[float] | None = None
 
@@ -66,8 +69,10 @@ class TrainerWorker:
 
     @if_out_of_memory("computing logprobs", f"Lower train.logprob_tokens. {_LONG_SAMPLE}")
     def logprob(self, entry: str, batch: Batch, queries: dict[str, LogprobQuery]) -> None:
-        groups = self._journal.read(batch, batch.group_ids[self._rank :: self._size])
-        self._journal.write_annotations(entry, groups, self._ask(samples_of(groups), queries))
+        groups = self._journal.read(batch, batch.group_ids[self._share.index :: self._share.count])
+        notes = self._ask(samples_of(groups), queries)
+        if self._share.reports:
+            self._journal.write_annotations(entry, groups, notes)
 
     def advantage(self, entry: str, batch: Batch) -> dict[str, float]:
         assert self._algorithm.estimator is not None
@@ -84,42 +89,43 @@ class TrainerWorker:
         )
         if updates is None:
             updates = plan_updates(list(samples), recipe, batch.step, total_steps) if recipe.mode == "train" else []
+        shares = self._share.count
         return [
-            (u, lay_out([samples[id] for id in u.sample_ids], algorithm.loss_of(u.rates), self._packing, self._size))
+            (u, lay_out([samples[id] for id in u.sample_ids], algorithm.loss_of(u.rates), self._packing, shares))
             for u in filter(self._is_own, updates)
         ]
 
     @if_out_of_memory("training", f"Lower train.microbatch_tokens. {_LONG_SAMPLE}")
     def train(self, packed: PackedBatch, recipe: Recipe) -> list[UpdateResult]:
-        algorithm, results = build_algorithm(recipe), []
-        self._trainer.configure(trainer_settings(recipe, self.role))
+        algorithm, settings, results = build_algorithm(recipe), trainer_settings(recipe, self.role), []
         for update, layout in self._journal.plan(packed):
             if self._is_own(update):
-                groups = self._journal.read(packed.batch, layout.group_ids[self._rank])
+                groups = self._journal.read(packed.batch, layout.group_ids[self._share.index])
                 samples = {sample.id: sample for sample in samples_of(groups)}
-                microbatches = [[samples[id] for id in ids] for ids in layout.microbatches[self._rank]]
+                microbatches = [[samples[id] for id in ids] for ids in layout.microbatches[self._share.index]]
                 loss = algorithm.loss_of(update.rates)
-                results.append(
-                    self._trainer.update(microbatches, loss, layout.totals, algorithm.sampling, update.rates)
-                )
+                self._trainer.configure(settings.with_weight_decays(update.weight_decays))
+                result = self._trainer.update(microbatches, loss, layout.totals, algorithm.sampling, update.rates)
+                results.append(result if self._share.reports else replace(result, tally=Tally()))
         return results
 
     @if_out_of_memory("validating", f"Lower train.logprob_tokens. {_LONG_SAMPLE}")
     def evaluate(self, groups: Sequence[Group]) -> tuple[Tally, float]:
         """The loss on this rank's share as a sum, and the tokens or pairs that it is a sum over."""
-        samples, loss = samples_of(groups[self._rank :: self._size]), self._algorithm.loss
+        samples, loss = samples_of(groups[self._share.index :: self._share.count]), self._algorithm.loss
         notes, counts = self._ask(samples, self._algorithm.queries), sum_counts(loss, samples)
         packing = replace(self._forward_packing, whole_groups=loss.needs_whole_groups)
         microbatches = pack_samples([sample.annotated(notes[sample.id]) for sample in samples], packing)
         tally = self._trainer.evaluate(microbatches, loss, dict.fromkeys(counts, 1.0), self._algorithm.sampling)
-        return tally, sum(counts.values())
+        return (tally, sum(counts.values())) if self._share.reports else (Tally(), 0.0)
 
     def next_weight_bucket(self, is_first: bool) -> WireBucket | None:
-        """None after the last bucket."""
+        """All ranks are called together. The first returns the bucket, and None after the last."""
         if is_first:
             limit = self._recipe.rollout.engine.weight_bucket_mb << 20
-            self._buckets = map(to_wire, self._trainer.weight_buckets(limit))
-        return next(self._buckets, None)
+            self._buckets = self._trainer.weight_buckets(limit)
+        bucket = next(self._buckets, None)
+        return to_wire(bucket) if bucket and self._rank == 0 else None
 
     def begin_saving(self, progress: Progress, first_part: int, parts: int) -> None:
         """Returns as soon as the save before has ended. The files are written while later calls run."""

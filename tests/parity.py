@@ -1,0 +1,163 @@
+"""The one parity suite: the same updates in a single process and under a layout of either back end."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from pawl.components.algorithm import build_algorithm
+from pawl.components.backends import build_trainer
+from pawl.components.models.files import ModelFiles
+from pawl.components.packing.microbatches import Packing
+from pawl.components.packing.plan import lay_out, pack_samples
+from pawl.components.recipe.load import load_recipe
+from pawl.components.records import ADVANTAGES, RETURNS, SAMPLER_LOGPROBS, Annotation, Grade
+from tests.reference import uneven_samples
+from tests.tiny import tiny_module
+
+TOLERANCE = 1e-4
+# Adam divides by the gradient's own size, which would turn rounding in a gradient near 0 into a whole step.
+_ADAM = "{lr: 0.01, eps: 1.0e-3, weight_decay: 0.1}"
+_PPO = f"algorithm.type=ppo|algorithm.critic.optimizer={_ADAM}"
+# The overrides, the role of the model, and the parts that learn in each update.
+SCENARIOS = {
+    "grpo": (
+        "algorithm.kl_coef=0.1|algorithm.loss.entropy_coef=0.1|train.passes=2|rollout.temperature=0.8|"
+        "rollout.top_k=40|rollout.top_p=0.95",
+        "policy",
+        ["policy", "policy"],
+    ),
+    "sft": ("algorithm.type=sft", "policy", ["policy", "policy"]),
+    "dpo": ("algorithm.type=dpo", "policy", ["policy", "policy"]),
+    "critic": (_PPO, "critic", ["critic", "critic"]),
+    "value_head": (f"{_PPO}|algorithm.critic.kind=head", "policy", ["critic", "policy critic"]),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    scenario: str
+    model: Path
+    overrides: tuple[str, ...] = ()  # Those that change the maths, such as LoRA.
+    layout: str = ""  # Keys of `train.backend`, as in "tensor_parallel=2 sequence_parallel=true".
+
+    @property
+    def role(self):
+        return SCENARIOS[self.scenario][1]
+
+    def recipe(self):
+        base = {"model": {"name": str(self.model), "precision": "float32"}, "data": {"train": "unused.jsonl"}}
+        overrides = [f"train.optimizer={_ADAM}", *SCENARIOS[self.scenario][0].split("|"), *self.overrides]
+        return load_recipe(base, overrides + [f"train.backend.{word}" for word in self.layout.split()])
+
+    def trainer(self, **options):
+        files = ModelFiles(str(self.model), self.model, None, True)
+        return build_trainer(self.recipe(), files, torch.device("cpu"), self.role, **options)
+
+
+@dataclass
+class Outcome:
+    losses: list
+    norms: list
+    columns: dict
+    weights: dict
+
+
+def saved_model(folder, family="llama", **changes):
+    """With no weight at its initial constant, so that a norm or a bias that is mishandled shows."""
+    path = folder / "-".join([family, *(f"{key}={value}" for key, value in changes.items())])
+    if not path.exists():
+        module = tiny_module(family, **changes)
+        for parameter in module.parameters():
+            if parameter.ndim == 1:
+                parameter.data += 0.1 * torch.randn_like(parameter)
+        module.save_pretrained(path)
+    return path
+
+
+def batch(case, number):
+    """The second is one prompt's alone, which leaves some shares less to do or nothing."""
+    random, size = np.random.default_rng(number), 2 if case.scenario == "dpo" else 4
+    return [
+        replace(
+            sample,
+            columns={name: sample.spread(random.normal()) for name in (ADVANTAGES, RETURNS)}
+            | {SAMPLER_LOGPROBS: sample.spread(-3)},
+            grade=Grade(index % 2),
+        )
+        for index, sample in enumerate(uneven_samples(number + 1, 1 if number == 1 else 12 // size + 1, size))
+    ]
+
+
+def update(case, trainer, number):
+    """One update, made as a worker makes it. Returns the loss, the gradient's norm and the columns that it asked for."""
+    algorithm, share, samples = build_algorithm(case.recipe()), trainer.share, batch(case, number)
+    packing, columns = Packing(64, trainer.slow_reason is None), {}
+    for name, query in algorithm.queries.items():
+        if case.role == "policy" or query.model == "critic":
+            own = [sample for sample in samples if sample.group_id % share.count == share.index]
+            found = trainer.logprobs(pack_samples(own, packing), query)
+            found = {id: x for part in _from_all(found if share.reports else {}) for id, x in part.items()}
+            samples = [sample.annotated(Annotation({name: found[sample.id]})) for sample in samples]
+            columns[f"{name} {number}"] = np.concatenate([found[sample.id] for sample in samples])
+    rates = dict.fromkeys(SCENARIOS[case.scenario][2][min(number, 1)].split(), 0.01)
+    loss, by_id = algorithm.loss_of(rates), {sample.id: sample for sample in samples}
+    layout = lay_out(samples, loss, packing, share.count)
+    microbatches = [[by_id[id] for id in ids] for ids in layout.microbatches[share.index]]
+    result = trainer.update(microbatches, loss, layout.totals, algorithm.sampling, rates)
+    return sum(_from_all(result.tally.loss if share.reports else 0)), result.grad_norm, columns
+
+
+def train(case, updates=(0, 1), load=None, save=None, export=None):
+    """The outcome, on the first rank. The folders are for a snapshot to begin from, one to end with, and the model."""
+    trainer = case.trainer()
+    if load:
+        trainer.load(load)
+    results = [update(case, trainer, number) for number in updates]
+    if save:
+        save.mkdir(exist_ok=True)
+        trainer.snapshot()(save)
+    if export:
+        export.mkdir(exist_ok=True)
+        trainer.export(export)
+        if case.recipe().model.lora:
+            trainer.export_adapter(export.with_name(f"{export.name}-adapter"))
+    trainer.sleep()
+    buckets = trainer.weight_buckets(5000)
+    weights = {name: x.float().numpy().copy() for bucket in buckets for name, x in bucket.items()}
+    columns = {name: x for *_, some in results for name, x in some.items()}
+    return Outcome([x[0] for x in results], [x[1] for x in results], columns, weights)
+
+
+def assert_parity(group, case, tolerance=TOLERANCE):
+    """Returns the largest difference."""
+    return assert_same(group.run(train, case)[0], train(replace(case, layout="")), tolerance)
+
+
+def assert_same(got, expected, tolerance=TOLERANCE):
+    assert all(norm > 0 for norm in expected.norms)
+    assert (got.weights.keys(), got.columns.keys()) == (expected.weights.keys(), expected.columns.keys())
+    worst = 0.0
+    theirs = {"loss": expected.losses, "norm": expected.norms} | expected.columns | expected.weights
+    for name, values in ({"loss": got.losses, "norm": got.norms} | got.columns | got.weights).items():
+        scale = max(1.0, *theirs[name]) if name == "norm" else 1.0
+        values, wanted = np.asarray(values) / scale, np.asarray(theirs[name]) / scale
+        np.testing.assert_allclose(values, wanted, atol=tolerance, rtol=0, err_msg=name)
+        worst = max(worst, np.abs(values[np.isfinite(wanted)] - wanted[np.isfinite(wanted)]).max(initial=0))
+    return worst
+
+
+def exported_weights(case, folder):
+    kind = AutoModelForSequenceClassification if case.role == "critic" else AutoModelForCausalLM
+    return {name: x.detach().numpy() for name, x in kind.from_pretrained(folder).named_parameters()}
+
+
+def _from_all(value):
+    if not dist.is_initialized():
+        return [value]
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values

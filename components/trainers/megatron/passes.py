@@ -1,0 +1,85 @@
+"""Taking a share's microbatches through Megatron's pipeline schedule."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from pawl.components.losses.base import ModelOutput
+from pawl.components.models.division import largest
+from pawl.components.models.token_outputs import Outputs, token_outputs
+from pawl.components.models.tree_attention import TreeAttention
+from pawl.components.packing.microbatches import model_input
+from pawl.components.packing.tree import build_tree
+from pawl.components.records import Sample, Sampling
+from pawl.components.trainers.base import Microbatches
+
+Result = TypeVar("Result")
+Learning = Literal["nothing", "value_head", "everything"]
+_FILLER = Sample("filler", 0, np.array([1, 1]), np.array([False, True]))  # For a pass that only other ranks need.
+
+
+def run_pass(
+    model: Any,
+    microbatches: Microbatches,
+    sampling: Sampling,
+    wanted: Collection[ModelOutput],
+    finish: Callable[[Outputs, Sequence[Sample]], tuple[Tensor | None, Result]],
+    learning: Learning = "nothing",
+) -> list[Result]:
+    """`model` is a stage, or one in Megatron's data-parallel wrapper.
+
+    The last stage calls `finish` for each microbatch's loss, if there is one, and result. All stages get the results.
+    """
+    stage = getattr(model, "module", model)
+
+    def forward(rounds: Iterator[Sequence[Sample]], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        samples = next(rounds)
+        attention = TreeAttention(build_tree([model_input(x) for x in samples or [_FILLER]]), (), stage.division)
+        return model(attention), partial(conclude, samples, attention)
+
+    def conclude(samples: Sequence[Sample], attention: TreeAttention, own: Tensor) -> tuple[Tensor, int, Result | None]:
+        features, paths = attention.whole_row(own)
+        with torch.set_grad_enabled(learning != "nothing"):
+            outputs = token_outputs(
+                stage, features, paths, samples or [_FILLER], sampling if samples else Sampling(), wanted
+            )
+            loss, result = finish(outputs, samples) if samples else (torch.cat([*outputs.values()]).sum() * 0, None)
+            if learning == "everything" and model.ddp_config.overlap_grad_reduce:
+                loss = loss + stage.zero_of_heads(features)
+        if learning == "value_head":  # The schedule runs forward only, so the body is spared its backward pass.
+            assert loss is not None
+            with model.no_sync():
+                loss.backward()
+        return features if loss is None else loss, 0, result
+
+    rounds = [*microbatches, *[()] * (_count_rounds(stage, len(microbatches)) - len(microbatches))]
+    with torch.set_grad_enabled(learning == "everything"):
+        results = get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=iter(rounds),
+            model=model,
+            num_microbatches=len(rounds),
+            seq_length=1,  # Not read, since the stages tell each other their shapes.
+            micro_batch_size=1,
+            forward_only=learning != "everything",
+        )
+    if model is not stage and model.ddp_config.overlap_param_gather:
+        for buckets in model.bucket_groups + model.expert_parallel_bucket_groups:  # So that none is left in flight.
+            buckets.finish_param_sync(skip_next_bucket_dispatch=True)
+    message, stages = [results[: len(microbatches)]], stage.pp_group
+    if stages.size() > 1:
+        dist.broadcast_object_list(message, group=stages, group_src=stages.size() - 1)
+    return message[0]
+
+
+def _count_rounds(stage: Any, own: int) -> int:
+    """Shares that exchange tokens for their experts go in step. Any other needs one round to join the collectives."""
+    in_step = parallel_state.get_expert_tensor_and_model_parallel_world_size() > 1
+    return int(largest(torch.tensor(max(own, 1), device=stage.device), dist.group.WORLD if in_step else None))

@@ -38,7 +38,7 @@ def build_megatron_trainer(
         policy = load_stage(original, backend, dtype, device, value_head=len(settings.optimizers) > 1)
         needs_copy = with_reference and model.lora is None
         reference = load_stage(original, backend, dtype, device, frozen=True).stage if needs_copy else None
-        trainer = MegatronTrainer(original, policy, reference, settings, backend.overlap)
+        trainer = MegatronTrainer(original, policy, reference, settings, backend)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated")  # Megatron's calls.
     warnings.filterwarnings("ignore", "The next bucket's parameter all-gather")  # Heads have a buffer of their own.
     return_freed_memory()

@@ -55,5 +55,7 @@ def _conflicts(recipe: Recipe, backend: MegatronSettings, config: Any) -> Iterat
         yield "expert_tensor_parallel: the model has no experts"
     if recipe.model.lora and config.num_key_value_heads % backend.tensor_parallel:
         yield f"tensor_parallel must divide the {config.num_key_value_heads} key-value heads for model.lora"
+    if backend.bucket_size and not backend.overlap:
+        yield "bucket_size is used only with overlap"
     if backend.fp8 and recipe.model.precision == "float32":
         yield "fp8 needs model.precision=bfloat16"

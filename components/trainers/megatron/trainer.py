@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
@@ -16,6 +15,7 @@ from pawl.components.losses.base import Loss, LossBatch, Totals
 from pawl.components.losses.tally import Tally
 from pawl.components.models.hardware import release_cached_memory
 from pawl.components.models.token_outputs import Outputs
+from pawl.components.recipe.megatron import MegatronSettings
 from pawl.components.records import Role, Sample, Sampling
 from pawl.components.storage.checkpoints import Writer
 from pawl.components.trainers.base import LogprobQuery, Microbatches, Share, TrainerSettings, UpdateResult
@@ -36,9 +36,14 @@ class MegatronTrainer:
     slow_reason = None
 
     def __init__(
-        self, original: Original, policy: LoadedStage, reference: Stage | None, settings: TrainerSettings, overlap: bool
+        self,
+        original: Original,
+        policy: LoadedStage,
+        reference: Stage | None,
+        settings: TrainerSettings,
+        backend: MegatronSettings,
     ) -> None:
-        self._stage, self._lora, self._reference, self._overlap = policy.stage, policy.lora, reference, overlap
+        self._stage, self._lora, self._reference = policy.stage, policy.lora, reference
         self.device = self._stage.device
         shares, is_first = parallel_state.get_data_parallel_group(), parallel_state.is_pipeline_first_stage()
         reports = is_first and parallel_state.get_tensor_and_context_parallel_rank() == 0
@@ -46,8 +51,9 @@ class MegatronTrainer:
         wrapping = DistributedDataParallelConfig(
             use_distributed_optimizer=True,
             grad_reduce_in_fp32=True,
-            overlap_grad_reduce=overlap,
-            overlap_param_gather=overlap,
+            overlap_grad_reduce=backend.overlap,
+            overlap_param_gather=backend.overlap,
+            bucket_size=backend.bucket_size,
         )
         self._model: Any = DistributedDataParallel(self._stage.config, wrapping, self._stage)
         self._stage.config.no_sync_func = self._model.no_sync
@@ -86,7 +92,7 @@ class MegatronTrainer:
         body_learns = len(self._names) == 1 or "policy" in rates
         self._model.zero_grad_buffer()
         tally = self._run(microbatches, loss, totals, sampling, "everything" if body_learns else "value_head")
-        if self._overlap and not body_learns:  # No backward pass has set it off.
+        if self._model.ddp_config.overlap_grad_reduce and not body_learns:  # No backward pass has set it off.
             self._model.start_grad_sync()
         finalize_model_grads([self._model])
         if self._lora:

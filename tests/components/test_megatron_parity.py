@@ -56,6 +56,9 @@ OPTIONS = [
     ("grpo", DENSE, 2, "tensor_parallel=2", (_LORA,)),
     ("critic", DENSE, 2, _SP, (_LORA, _RECOMPUTE)),
     ("dpo", DENSE, 2, _PP, (_LORA, "model.lora.target_modules=[v_proj,up_proj]", _RECOMPUTE)),
+    ("sft", DENSE, 2, _PP, (_LORA, "model.lora.target_modules=[0.self_attn.q_proj]")),
+    ("sft", DENSE, 4, f"{_PP} {_OVERLAP}", (_LORA, "model.lora.target_modules=[1.self_attn.q_proj]")),
+    ("sft", SPARSE, 2, "", (_LORA, "model.lora.exclude_modules=[q_proj,k_proj,v_proj,o_proj,gate]")),
     ("grpo", SPARSE, 2, f"expert_parallel=2 {_OVERLAP}", (_LORA, "model.freeze_router=true")),
     ("value_head", SPARSE, 4, f"{_SP} expert_parallel=2 expert_tensor_parallel=2", (_LORA,)),
 ]

@@ -13,6 +13,7 @@ from pawl.components.algorithm import build_algorithm
 from pawl.components.backends import trainer_settings
 from pawl.components.errors import InputError
 from pawl.components.losses.base import sum_counts
+from pawl.components.losses.likelihood import LikelihoodLoss
 from pawl.components.records import Sampling
 from pawl.components.trainers.base import LogprobQuery
 from tests.parity import Case, assert_same, batch, exported_weights, saved_model, train, update
@@ -170,6 +171,21 @@ def test_a_gradient_that_is_not_finite_on_one_rank_changes_nothing_on_any(ranks,
     (first, weights), (second, _) = ranks(2).run(_after_a_bad_gradient, case)
     assert (first, second) == (False, False)
     np.testing.assert_equal(weights, ranks(2).run(train, case, (0,))[0].weights)
+
+
+def _without_the_critic(case):
+    trainer, samples = case.trainer(), batch(case, 0)
+    for number in (1, 2):
+        update(case, trainer, number)
+    own = samples[trainer.share.index :: trainer.share.count]
+    norm = trainer.update([own], LikelihoodLoss(None), {"tokens": 100.0}, Sampling(), _RATE).grad_norm
+    return norm, trainer.logprobs([samples], LogprobQuery("critic", Sampling(), "values"))
+
+
+def test_the_policy_can_learn_while_its_value_head_rests(ranks, model):
+    case = Case("value_head", model())
+    got = ranks(2).run(_without_the_critic, megatron(case, "overlap=true"))[0]
+    torch.testing.assert_close(got, _without_the_critic(case), atol=1e-4, rtol=0, check_dtype=False)
 
 
 def _decayed(case):

@@ -49,12 +49,14 @@ class ShardedAdam:
         self.shards: list[Shard] = []
         by_parameter = {id(placement.parameter): placement for placement in placements}
         for member in self._megatron.chained_optimizers:
+            if member.is_stub_optimizer:  # Only experts are trained.
+                continue
             # Megatron takes the Adam of Transformer Engine or Apex where it finds one, and their state is another.
             member.optimizer = torch.optim.AdamW(
                 [{"params": x["params"], "role": x.get("role")} for x in member.param_groups], fused=True
             )
             for number, group in enumerate(member.param_groups):
-                role = group["role"] or ("policy" if "policy" in roles else "critic")
+                role: Role = group["role"] or ("policy" if "policy" in roles else "critic")
                 self._groups.append((role, group))
                 parameters = member.model_fp32_groups[number] + member.model_float16_groups[number]
                 for parameter, master in zip(parameters, group["params"], strict=True):

@@ -67,7 +67,8 @@ class Placement:
                     row = block.row + down.start - block.rows.start
                     column = block.column + across.start - block.columns.start
                     forms = (data[:, 0], (row,)), (data, (row, column)), (data[None], (block.expert, row, column))
-                    yield Piece(block.name, *forms[len(block.shape) - 1], block.shape)
+                    data, offset = forms[len(block.shape) - 1]
+                    yield Piece(block.name, data, offset, block.shape)
 
     def fill(self, values: Tensor, read: Reader, start: int = 0) -> None:
         for piece in self.pieces(values, start):

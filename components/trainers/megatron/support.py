@@ -42,9 +42,9 @@ def _unsupported(recipe: Recipe, config: Any) -> Iterator[str]:
         yield f"{rotation} rotary embeddings"
     if getattr(config, "num_experts_per_tok", 0) == 1 and getattr(config, "norm_topk_prob", True):
         yield "routers that give all the weight to one expert"
-    for part in filter(None, (recipe.train, recipe.critic)):
-        if part.optimizer.name != "adamw":
-            yield f"the optimiser {part.optimizer.name}, only adamw"
+    for optimizer in (recipe.train.optimizer, (recipe.critic or recipe.train).optimizer):
+        if optimizer.name != "adamw":
+            yield f"the optimiser {optimizer.name}, only adamw"
 
 
 def _conflicts(recipe: Recipe, backend: MegatronSettings, config: Any) -> Iterator[str]:

@@ -67,6 +67,12 @@ def serve(arguments: Namespace) -> None:
         pipelines.serve(*recipes, overrides=overrides, cron=arguments.cron, listener=ProgressPrinter())
 
 
+def node(arguments: Namespace) -> None:
+    options = {name: getattr(arguments, name) for name in ("head", "port", "cpus", "gpus") if name in arguments}
+    with contextlib.suppress(KeyboardInterrupt), handling_signals():
+        pipelines.node(arguments.address, **options, listener=ProgressPrinter())
+
+
 def init(arguments: Namespace) -> None:
     print(f"Made {', '.join(pipelines.init(arguments.directory))} in {Path(arguments.directory).absolute()}.")
     print("Run `dvc repro` there to prepare, train and evaluate. Then put your own rows in data/raw.jsonl.")
@@ -145,5 +151,5 @@ def _shortened(text: str, limit: int = 400) -> str:
 
 COMMANDS: dict[str, Callable[[Namespace], None]] = {
     "eval": evaluate,
-    **{f.__name__: f for f in (train, check, score, status, ui, export, fork, verify, serve, init)},
+    **{f.__name__: f for f in (train, check, score, status, ui, export, fork, verify, serve, init, node)},
 }

@@ -33,6 +33,10 @@ def build_parser() -> argparse.ArgumentParser:
     verify = command("verify", "check a run's files against their hashes, and repeat one of its steps")
     serve = command("serve", "serve recipes as deployments to start, retry and schedule, until interrupted")
     init = command("init", "make a project with a recipe, a reward and a pipeline for `dvc repro`")
+    node = command("node", "make this machine a node of a cluster, until interrupted")
+    roles = node.add_subparsers(dest="role", required=True, metavar="ROLE")
+    head = roles.add_parser("head", help="start a cluster")
+    join = roles.add_parser("join", help="join a cluster")
 
     for taker in (train, check, score):
         taker.add_argument("recipe", metavar="RECIPE", help=_RECIPE_HELP)
@@ -63,6 +67,12 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument("overrides", metavar="RECIPE", nargs="+", help=f"{_RECIPE_HELP}; key=value applies to all")
     serve.add_argument("--cron", help="when to look for new data and retrain, in UTC, such as '0 2 * * *'")
     init.add_argument("directory", metavar="DIR", nargs="?", default=".", help="default: the current folder")
+    head.add_argument("--port", type=int, default=6379, help="where other nodes join (default: 6379)")
+    join.add_argument("head", metavar="HEAD", help="the head's HOST or HOST:PORT")
+    for taker in (head, join):
+        taker.add_argument("--address", metavar="IP", required=True, help="where other nodes reach this machine")
+        taker.add_argument("--cpus", metavar="N", type=int, help="cores to offer (default: all)")
+        taker.add_argument("--gpus", metavar="N", type=int, help="GPUs to offer (default: all)")
     for taker in (check, status, verify, evaluate):
         taker.add_argument("--json", action="store_true", help="print JSON")
     return parser

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pawl.components.errors import InputError
+from pawl.components.relocation import relocated
 
 
 def is_reference(text: str) -> bool:
@@ -24,7 +25,7 @@ def module_name(reference: str, role: str) -> str:
 def load_function(reference: str, role: str) -> Callable[..., Any]:
     source, _, name = reference.rpartition(":")
     if source.endswith(".py"):
-        path = Path(source)
+        path = relocated(source) or Path(source)
         spec = importlib.util.spec_from_file_location(module_name(reference, role), path)
         if spec is None or not path.is_file():
             raise InputError("no such file")

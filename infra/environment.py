@@ -31,6 +31,8 @@ def prepare_environment() -> None:
     os.environ.update(NO_TELEMETRY)
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+    if os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"):  # Alone, Ray would ignore them.
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
     bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     if "127.0.0.1" not in bypassed and bypassed != "*":
         os.environ["no_proxy"] = f"{bypassed},127.0.0.1".lstrip(",")

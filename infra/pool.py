@@ -1,22 +1,28 @@
 """A group of workers of one kind, as Ray actors in a placement group, called by their own typed methods."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import ray
-from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from pawl.components.errors import OutOfMemoryError, PawlError, WorkerLostError
+from pawl.components.relocation import as_variables
 from pawl.components.storage import locks
 from pawl.infra import memory
 from pawl.infra.environment import NO_TELEMETRY
 from pawl.infra.stop import Stop
+from pawl.infra.workers import meeting
+
+if TYPE_CHECKING:  # Workers import this module before anything else, and need neither.
+    from pawl.infra.reservation import Reservation
+    from pawl.infra.shipping import Shipment
 
 _POLL_SECONDS = 0.1
 _PROBE_SECONDS = 3
@@ -30,12 +36,25 @@ Arguments = ParamSpec("Arguments")
 class Host:
     """The actor. It holds any worker, so that workers are plain classes that also run without Ray."""
 
-    def __init__(self, presence_lock: Path) -> None:
-        os.environ.update(NO_TELEMETRY)
+    def __init__(self, presence_lock: Path, places: dict[str, Path], working_folder: Path, names_node: bool) -> None:
+        os.environ.update(NO_TELEMETRY | as_variables(places))
+        with contextlib.suppress(OSError):  # If the recipe names anything in it, it has been shipped.
+            os.chdir(working_folder)
+        self._names_node = names_node
         self._presence = locks.lock(presence_lock, shared=True) if presence_lock.parent.is_dir() else None
 
-    def start(self, kind: Callable[..., Any], *args: Any) -> None:
-        self._worker = self._guarded(kind, *args)
+    def listen(self) -> str:
+        return meeting.listen()
+
+    def start(self, meeting_place: str | None, kind: Callable[..., Any], *args: Any) -> None:
+        if meeting_place:
+            meeting.remember(meeting_place)
+        try:
+            self._worker = self._guarded(kind, *args)
+        except PawlError as error:
+            if not self._names_node:
+                raise
+            raise type(error)(f"On node {meeting.own_address()}: {error}") from None
 
     def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return self._guarded(method, self._worker, *args, **kwargs)
@@ -58,7 +77,8 @@ class Host:
 class Site:
     """What a run's pools have in common."""
 
-    group: PlacementGroup
+    reservation: "Reservation"
+    shipment: "Shipment"
     folder: Path  # For the locks by which workers show that they are alive.
     stop: Stop
 
@@ -70,28 +90,35 @@ class Pool(Generic[Worker]):
         self._site = site
         self._presence_lock = site.folder / f".{name}s.lock"
         self._host: Any = ray.remote(type(f"Pawl{name.title()}", (Host,), {}))  # The name that `ps` and Ray show.
-        self._options = [
-            {
-                "num_cpus": 0,  # The bundle reserves the cores, and its workers take turns on them.
-                "num_gpus": gpus,
-                "scheduling_strategy": PlacementGroupSchedulingStrategy(site.group, bundle),
-                "runtime_env": {"py_executable": python} if python else None,
-            }
-            for bundle in bundles
-        ]
+        self._bundles = bundles
+        self._options = {
+            "num_cpus": 0,  # The bundle reserves the cores, and its workers take turns on them.
+            "num_gpus": gpus,
+            "runtime_env": {"py_executable": python} if python else None,
+        }
         self._actors: list[Any] = []
 
     def __len__(self) -> int:
-        return len(self._options)
+        return len(self._bundles)
 
     @property
     def is_up(self) -> bool:
         return bool(self._actors)
 
-    def start(self, kind: Callable[..., Worker], *args: Any) -> list[Any]:
-        """Begin building `kind(rank, size, *args)` in new actors. Pass the result to `wait`."""
-        self._actors = [self._host.options(**options).remote(self._presence_lock) for options in self._options]
-        return [actor.start.remote(kind, rank, len(self), *args) for rank, actor in enumerate(self._actors)]
+    def start(self, kind: Callable[..., Worker], *args: Any, as_ranks: bool = False) -> list[Any]:
+        """Begin building `kind(rank, size, *args)` in new actors. Pass the result to `wait`.
+
+        Workers that are started `as_ranks` can call `join_ranks`.
+        """
+        reservation, shipment = self._site.reservation, self._site.shipment
+        assert reservation.group is not None
+        surroundings = self._presence_lock, shipment.places, shipment.working_folder, bool(reservation.remote_nodes)
+        self._actors = [
+            self._host.options(scheduling_strategy=strategy, **self._options).remote(*surroundings)
+            for strategy in (PlacementGroupSchedulingStrategy(reservation.group, bundle) for bundle in self._bundles)
+        ]
+        place = self._actors[0].listen.remote() if as_ranks and len(self) > 1 and reservation.num_nodes > 1 else None
+        return [actor.start.remote(place, kind, rank, len(self), *args) for rank, actor in enumerate(self._actors)]
 
     def stop(self) -> None:
         for actor in self._actors:
@@ -148,6 +175,7 @@ class Pool(Generic[Worker]):
                 if not pending:
                     return [future.result() for future in futures]
                 self._site.stop.poll()
+                self._site.reservation.check()
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, PawlError):
                 raise error.cause from None

@@ -1,28 +1,29 @@
 """A run's pools, and how those that hold a model share devices and weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
-import ray
-from ray.util.placement_group import placement_group, remove_placement_group
-
+from pawl.components.cargo import cargo_of
 from pawl.components.handles import Progress
 from pawl.components.inputs import Inputs
 from pawl.components.recipe.data_rules import needs_gpu_graders
+from pawl.components.recipe.schema import Recipe
+from pawl.components.storage.run_directory import RunDirectory
 from pawl.infra.cluster import cluster_hardware
 from pawl.infra.placement import Placement, plan_placement
 from pawl.infra.pool import Pool, Result, Site, Worker
+from pawl.infra.reservation import Reservation, bundles_by_node
+from pawl.infra.shipping import Shipment
 from pawl.infra.stop import Stop
 from pawl.infra.workers.engine import EngineWorker
 from pawl.infra.workers.grader import GraderWorker
 from pawl.infra.workers.setup import WorkerSetup
 from pawl.infra.workers.trainer import CriticWorker, TrainerWorker
 
-_QUIET_WAIT_SECONDS = 10
 # Only numbers for Ray, by which every pool fits on one GPU. The bundle has reserved all of it.
 _GPU_SHARE, _GRADER_GPU_SHARE = 0.25, 0.001
 
@@ -44,14 +45,24 @@ class Pools:
         self.placement = placement
         self.trainer_at: Progress | None = None  # Of all the learners. None while they are at no whole step.
         self.engine_is_current = False  # Whether the engines have the trainer's weights.
-        self._setup = setup
+        self._site, self._setup = site, setup
         self._awake: list[Pool[Any]] = []
+
+    def take_devices(self) -> None:
+        """At the start, and after the loss of a node."""
+        if self._site.reservation.group is None:
+            try:
+                self._site.reservation.take()
+                self._site.shipment.supply(self._site.reservation)
+            except BaseException:
+                self._site.reservation.release()
+                raise
 
     def start_missing(self) -> None:
         """Start the pools that are not up. A new one holds the base model."""
         missing = [pool for pool in self.all if not pool.is_up]
         try:
-            starting = [pool.start(self._kinds[pool], replace(self._setup, launch_id=uuid4().hex)) for pool in missing]
+            starting = list(map(self._start, missing))
             for pool, references in zip(missing, starting, strict=True):
                 pool.wait(references, self._kinds[pool])
         except BaseException:
@@ -62,6 +73,14 @@ class Pools:
             self.engine_is_current = self.trainer_pool in missing and self.engine_pool in missing
         self._awake = [pool for pool in self.all if pool is not self.graders]
         self.trainers()
+
+    def leave_lost_nodes(self) -> list[str]:
+        """If a node has died, stop every pool and give up the devices. Returns the addresses of such nodes."""
+        if lost := self._site.reservation.lost_nodes():
+            for pool in self.all:
+                pool.stop()
+            self._site.reservation.release()
+        return lost
 
     def stop_lost(self) -> list[str]:
         """Stop the pools that have lost a worker, as ranks cannot go on without each other. Returns their names."""
@@ -104,6 +123,10 @@ class Pools:
         engines.call(EngineWorker.commit_weights, version)
         self.engine_is_current = True
 
+    def _start(self, pool: Pool[Any]) -> list[Any]:
+        setup = replace(self._setup, launch_id=uuid4().hex)
+        return pool.start(self._kinds[pool], setup, as_ranks=pool in self.learners)
+
 
 def _sleep(worker: Any) -> None:
     worker.sleep()
@@ -114,28 +137,27 @@ def _wake(worker: Any) -> None:
 
 
 @contextmanager
-def reserve_pools(inputs: Inputs, directory: Path, stop: Stop, note: Callable[[str], None]) -> Iterator[Pools]:
-    """Takes the devices. The workers have yet to be started."""
-    placement = plan_placement(inputs.recipe, cluster_hardware())
+def open_pools(
+    inputs: Inputs, earlier: Iterable[Recipe], directory: RunDirectory, stop: Stop, note: Callable[[str], None]
+) -> Iterator[Pools]:
+    """They have yet to take their devices and start their workers. `earlier` are the recipes of a fork's parents."""
+    cluster = cluster_hardware()
+    placement = plan_placement(inputs.recipe, cluster)
     with ExitStack() as stack:
-        group = placement_group(placement.bundles, "SPREAD" if placement.spread else "PACK")
-        stack.callback(remove_placement_group, group)
-        if not group.wait(_QUIET_WAIT_SECONDS):
-            note(f"Waiting for Ray to free {len(placement.bundles)} x {placement.bundles[0]}.")
-            while not group.wait(1):
-                stop.check()
-        on_gpu, single_node = placement.on_gpu, len(ray.nodes()) == 1
+        shipment = stack.enter_context(Shipment(directory, partial(cargo_of, inputs, earlier), stop, note))
+        reservation = Reservation(bundles_by_node(placement, inputs.recipe.resources, cluster), stop, note)
+        stack.callback(reservation.release)
         setup = WorkerSetup(
             inputs.recipe,
             inputs.model,
             inputs.algorithm,
             inputs.reward_code,
-            directory,
-            on_gpu,
+            directory.path,
+            placement.on_gpu,
             placement.threads,
-            single_node,
+            reservation.num_nodes == 1,
         )
-        pools = Pools(placement, Site(group, directory, stop), setup)
+        pools = Pools(placement, Site(reservation, shipment, directory.path, stop), setup)
         for pool in pools.all:
             stack.callback(pool.stop)
         yield pools

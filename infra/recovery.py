@@ -50,6 +50,7 @@ def restore(session: Session) -> Progress:
             learner.stop()
     is_first, needs_loading = not any(pool.is_up for pool in pools.all), not pools.trainer_pool.is_up
     with session.stop.interrupting():
+        pools.take_devices()
         for pool in pools.all:
             if not pool.is_up:
                 pool.wait_until_gone()
@@ -84,6 +85,8 @@ def _passing_cause(session: Session, error: BaseException) -> str | None:
     if isinstance(error, PawlError) and not isinstance(error, WorkerLostError):
         return None
     # A death also shows as any error at all, in the workers that were talking to the dead one.
+    if lost := session.pools.leave_lost_nodes():
+        return f"Lost node {' and '.join(lost)}"
     if lost := session.pools.stop_lost():
         return f"Lost a worker of the {' and the '.join(lost)} pool"
     return "A worker died as it started" if isinstance(error, WorkerLostError) else None

@@ -13,7 +13,7 @@ from pawl.components.storage.branching import require_same_losses
 from pawl.components.storage.run_directory import RunDirectory
 from pawl.infra.flow_runs import FlowRuns
 from pawl.infra.meter import Meter
-from pawl.infra.pools import Pools, reserve_pools
+from pawl.infra.pools import Pools, open_pools
 from pawl.infra.saver import Saver
 from pawl.infra.stop import Stop
 from pawl.infra.tracking.tracker import Tracker
@@ -69,7 +69,8 @@ class Session:
 
     @contextmanager
     def devices(self) -> Iterator[None]:
-        with reserve_pools(self.inputs, self.directory.path, self.stop, self.tell) as self.pools:
+        earlier = [recipe for _, recipe in self._inherited]
+        with open_pools(self.inputs, earlier, self.directory, self.stop, self.tell) as self.pools:
             self.saver = Saver(self.directory, self.pools.learners, self.recipe.checkpoint)
             yield
 

@@ -9,9 +9,24 @@ from pawl.pipelines.exporting import export
 from pawl.pipelines.forking import fork, rerun
 from pawl.pipelines.initialising import init
 from pawl.pipelines.inspecting import status, ui
+from pawl.pipelines.nodes import node
 from pawl.pipelines.scoring import score
 from pawl.pipelines.serving import serve
 from pawl.pipelines.training import train
 from pawl.pipelines.verifying import verify
 
-__all__ = ["check", "evaluate", "export", "fork", "init", "rerun", "score", "serve", "status", "train", "ui", "verify"]
+__all__ = [
+    "check",
+    "evaluate",
+    "export",
+    "fork",
+    "init",
+    "node",
+    "rerun",
+    "score",
+    "serve",
+    "status",
+    "train",
+    "ui",
+    "verify",
+]

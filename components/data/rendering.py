@@ -10,6 +10,7 @@ from pawl.components.data.messages import Conversation
 from pawl.components.data.text import read_text
 from pawl.components.errors import InputError, brief
 from pawl.components.recipe.schema import ModelSettings
+from pawl.components.relocation import relocated
 
 
 def apply_template_setting(tokenizer: Any, settings: ModelSettings) -> None:
@@ -19,7 +20,7 @@ def apply_template_setting(tokenizer: Any, settings: ModelSettings) -> None:
         tokenizer.chat_template = None
     elif template is not None:
         is_inline = "{{" in template or "{%" in template
-        tokenizer.chat_template = template if is_inline else read_text(Path(template))
+        tokenizer.chat_template = template if is_inline else read_text(relocated(template) or Path(template))
     for name in settings.chat_template_kwargs:
         if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template)):
             raise InputError(f"model.chat_template_kwargs.{name}: the chat template does not use it")

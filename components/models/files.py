@@ -13,9 +13,11 @@ from safetensors import SafetensorError, safe_open
 from pawl.components.data.rendering import apply_template_setting
 from pawl.components.errors import InputError, brief
 from pawl.components.recipe.schema import ModelSettings
+from pawl.components.relocation import relocated
 from pawl.components.storage.files import digest_of, hash_file
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack")
 _GENERATION_FILE = "generation_config.json"
 _UNSTATED_CONTEXT = 4096
 
@@ -30,6 +32,9 @@ class ModelFiles:
     with_weights: bool
 
     def local_folder(self) -> Path:
+        """What workers must read in place of `folder`."""
+        if copy := relocated(self.folder):
+            return copy
         if self.folder.is_dir():
             return self.folder
         return find_files(self.name, self.commit, "model", self.with_weights).folder
@@ -48,6 +53,8 @@ class ModelInfo:
 
 def find_files(name: str, revision: str | None, key: str, with_weights: bool) -> ModelFiles:
     """The cache comes first, so that a model that is already there opens no connection."""
+    if copy := relocated(hub_name(name, revision)):
+        return ModelFiles(name, copy, revision, with_weights)
     path = Path(name).expanduser()
     if path.is_dir():
         return ModelFiles(name, path.absolute(), None, with_weights)
@@ -75,6 +82,16 @@ def find_files(name: str, revision: str | None, key: str, with_weights: bool) ->
             if has_weights and any(folder.glob("tokenizer*")):
                 break
     return ModelFiles(name, folder, folder.name, with_weights)
+
+
+def hub_name(name: str, revision: str | None) -> str:
+    return f"{name}@{revision or ''}"
+
+
+def needed_files(folder: Path, with_weights: bool) -> list[Path]:
+    """All that loading may read, which leaves out other formats of the weights and a trainer's leftovers."""
+    small = (x for x in (*folder.glob("[!.]*"), *folder.glob("*/*.jinja")) if x.suffix not in _WEIGHT_SUFFIXES)
+    return sorted(filter(Path.is_file, small)) + (weight_files(folder) if with_weights else [])
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -42,6 +42,19 @@ def files_in(folder: Path) -> list[Path]:
     return sorted(found)
 
 
+def stamps(folders: Iterable[tuple[Path, Iterable[Path], bool]]) -> list[str | None]:
+    """For each folder, a hash of these files' sizes and, if asked, their times. None if one is missing."""
+
+    def stamp(folder: Path, names: Iterable[Path], timed: bool) -> str | None:
+        try:
+            found = [(folder / name).stat() for name in names]
+        except OSError:
+            return None
+        return digest_of([(x.st_size, x.st_mtime_ns if timed else None) for x in found])
+
+    return [stamp(*folder) for folder in folders]
+
+
 def link_or_copy(source: Path, target: Path) -> None:
     """For files that are replaced but never edited, which can share their bytes."""
     target.parent.mkdir(parents=True, exist_ok=True)

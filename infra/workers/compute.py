@@ -9,6 +9,7 @@ import torch.distributed as dist
 from transformers.utils import logging as transformers_logging
 
 from pawl.components.models.hardware import keep_freed_memory
+from pawl.infra.workers import meeting
 from pawl.infra.workers.setup import WorkerSetup
 
 WireBucket = dict[str, tuple[np.ndarray, torch.dtype, torch.Size]]
@@ -29,12 +30,20 @@ def prepare_process(setup: WorkerSetup) -> torch.device:
 
 
 def join_ranks(setup: WorkerSetup, rank: int, size: int) -> None:
-    """The ranks meet through a file, since torch's TCP store listens on every interface."""
-    if setup.single_node:
+    """On one node the ranks meet through a file and talk over loopback. On several they use their nodes' addresses."""
+    store: dist.Store
+    address = "127.0.0.1"
+    if size == 1:
+        store = dist.HashStore()
+    elif setup.single_node:
+        store = dist.FileStore(str(setup.directory / f".ranks-{setup.launch_id}"), size)
+    else:
+        address, (host, port, listening) = meeting.own_address(), meeting.place()
+        store = dist.TCPStore(host, port, size, rank == 0, dist.default_pg_timeout, master_listen_fd=listening)
+    if interface := meeting.interface_of(address):  # Left alone, gloo takes whatever the host's name resolves to.
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, "lo")
-    store = dist.FileStore(str(setup.directory / f".ranks-{setup.launch_id}"), size)
-    dist.init_process_group("nccl" if setup.on_gpu else "gloo", store=store, rank=rank, world_size=size)
+            os.environ.setdefault(name, interface)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if setup.on_gpu else "gloo", store=store, rank=rank, world_size=size)
 
 
 def to_wire(bucket: Mapping[str, torch.Tensor]) -> WireBucket:

@@ -4,14 +4,16 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
-from ray.util.placement_group import placement_group, remove_placement_group
 
 from pawl.components.errors import OutOfMemoryError, PawlError
+from pawl.components.storage.run_directory import RunDirectory
 from pawl.infra.cluster import cluster_hardware
 from pawl.infra.memory import if_out_of_memory
 from pawl.infra.placement import plan_placement
 from pawl.infra.pool import Site
 from pawl.infra.pools import Pools
+from pawl.infra.reservation import Reservation
+from pawl.infra.shipping import Shipment
 from pawl.infra.stop import Stop
 
 
@@ -44,14 +46,19 @@ def pools(cluster, recipe_with, probe, tmp_path):
     def place(*overrides):
         recipe = recipe_with(*overrides)
         placement = plan_placement(recipe, cluster_hardware())
-        group = placement_group(placement.bundles)
-        placed = Pools(placement, Site(group, tmp_path, Stop()), SimpleNamespace(recipe=recipe))
+        stop = Stop()
+        reservation, shipment = (
+            Reservation([placement.bundles], stop, print),
+            Shipment(RunDirectory(tmp_path), list, stop, print),
+        )
+        placed = Pools(placement, Site(reservation, shipment, tmp_path, stop), SimpleNamespace(recipe=recipe))
         try:
+            placed.take_devices()
             for pool in placed.all:
                 pool.wait(pool.start(probe), probe)
             yield placed
         finally:
-            remove_placement_group(group)
+            reservation.release()
 
     return place
 

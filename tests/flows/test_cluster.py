@@ -70,26 +70,23 @@ def write_project(folder):
 
 class Cluster:
     def __init__(self, root, stack):
-        self.shared, self.project, self._root, self._stack = root / "shared", root / "project", root, stack
+        self.shared, self.project = root / "shared", root / "project"
         self.shared.mkdir()
         self.project.mkdir()
-        self._variables = {"RAY_AUTH_TOKEN": uuid4().hex} | IMPATIENT
-        self.head = self._host("head", HEAD, {"/tmp/project": self.project})
+        mounts, variables = {"/tmp/shared": self.shared}, {"RAY_AUTH_TOKEN": uuid4().hex} | IMPATIENT
+        self.head = stack.enter_context(Host("head", HEAD, root, mounts | {"/tmp/project": self.project}, variables))
+        self.second = stack.enter_context(Host("second", SECOND, root, mounts, variables))
+        self.head.connect(self.second)
+        self.head.boot()
         self.head.start(sys.executable, "-c", PREFECT)  # Runs join it, so that it starts once.
-        self.second = self._host("second", SECOND, {})
-        self.head.connect(self.second)
         head = self.head.start(*PAWL, "node", "head", "--address", HEAD, "--cpus", 1)
-        second = self._join()
         write_project(self.project)
-        for node in (head, second):
-            node.until_it_says("is up")
+        head.until_it_says("is up")
+        self.boot_second()
 
-    def replace_second(self):
-        """With a machine at the same address that has nothing on its disk."""
-        self.head.disconnect()
-        self.second = self._host("second", SECOND, {})
-        self.head.connect(self.second)
-        self._join().until_it_says("is up")
+    def boot_second(self):
+        self.second.boot()
+        self.second.start(*PAWL, "node", "join", HEAD, "--address", SECOND, "--cpus", 1).until_it_says("is up")
 
     def train(self, run_dir):
         command = *PAWL, "train", "recipe.yaml", "--run-dir", run_dir
@@ -102,15 +99,6 @@ class Cluster:
 
     def marks(self, kind):
         return {path.name for path in self.shared.glob(f"{kind}-*")}
-
-    def _host(self, name, address, mounts):
-        disk = self._root / f"{name}-{uuid4().hex[:4]}"
-        return self._stack.enter_context(
-            Host(name, address, disk, mounts | {"/tmp/shared": self.shared}, self._variables)
-        )
-
-    def _join(self):
-        return self.second.start(*PAWL, "node", "join", HEAD, "--address", SECOND, "--cpus", 1)
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +128,10 @@ def test_code_template_and_model_reach_a_node_that_cannot_see_them(nodes, unbrok
     assert not (unbroken / ".shipped").exists()
 
 
+def test_neither_node_looks_beyond_the_cluster(nodes, unbroken):
+    assert (nodes.head.attempts_to_leave(), nodes.second.attempts_to_leave()) == (0, 0)
+
+
 def test_a_node_that_dies_is_waited_for_and_the_run_ends_as_an_unbroken_one(nodes, unbroken):
     run_dir, finished = nodes.shared / "broken", {}
 
@@ -156,7 +148,7 @@ def test_a_node_that_dies_is_waited_for_and_the_run_ends_as_an_unbroken_one(node
     nodes.second.kill()
     job.until_it_says(f"Lost node {SECOND}. Recovering (1 of 5)")
     job.until_it_says("Waiting for a node to join")
-    nodes.replace_second()
+    nodes.boot_second()
 
     nodes.hold_in_step(job, 4)
     assert "Replayed step 1." in job.output
@@ -170,7 +162,7 @@ def test_a_node_that_dies_is_waited_for_and_the_run_ends_as_an_unbroken_one(node
     # Mended, as far as its hash can tell, while giving the same rewards. The last validation is still to be graded.
     (nodes.project / "helper.py").write_text("VERSION = 2")
     sampled = finished_stages(run_dir, "generate")
-    nodes.replace_second()
+    nodes.boot_second()
     job = nodes.train("/tmp/shared/broken")
     assert job.status() == 0, job.output
     assert nodes.marks("graded") >= {"graded-2-head", "graded-2-second"}

@@ -1,6 +1,6 @@
 """The small records that tasks pass to each other. They point into the run directory and hold no tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
@@ -27,8 +27,15 @@ class Batch:
     """Prompt groups in the journal: the entry that sampled them, then the entries that annotated them."""
 
     step: int
-    group_ids: tuple[int, ...]
+    group_ids: Sequence[int]
     entries: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        """Consecutive ids become a range, since Prefect visits every item of a tuple, several times in each task."""
+        if not isinstance(self.group_ids, range):
+            ids = tuple(self.group_ids)
+            span = range(ids[0], ids[0] + len(ids)) if ids else range(0)
+            object.__setattr__(self, "group_ids", span if ids == tuple(span) else ids)
 
     def extended(self, entry: str) -> "Batch":
         return replace(self, entries=(*self.entries, entry))

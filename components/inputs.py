@@ -57,6 +57,10 @@ class Inputs:
         end = progress.cursor + self.recipe.rows_per_step
         return range(progress.cursor, min(end, self.draw_limit()))
 
+    def draws_key(self, draws: range) -> tuple[object, ...]:
+        """All that decides the rows and tokens of these draws, without making them."""
+        return self.train.identity, self.recipe.shuffle_seed, draws.start, draws.stop
+
     def rollout_spec(self, held_out: bool = False) -> RolloutSpec:
         rollout = self.recipe.rollout
         settings = self.recipe.validation if held_out else rollout

@@ -7,6 +7,8 @@ from functools import partial
 from typing import Any
 from uuid import uuid4
 
+import ray
+
 from pawl.components.cargo import cargo_of
 from pawl.components.handles import Progress
 from pawl.components.inputs import Inputs
@@ -21,6 +23,7 @@ from pawl.infra.shipping import Shipment
 from pawl.infra.stop import Stop
 from pawl.infra.workers.engine import EngineWorker
 from pawl.infra.workers.grader import GraderWorker
+from pawl.infra.workers.rows import OfflineTrainerWorker
 from pawl.infra.workers.setup import WorkerSetup
 from pawl.infra.workers.trainer import CriticWorker, TrainerWorker
 
@@ -31,7 +34,8 @@ _GPU_SHARE, _GRADER_GPU_SHARE = 0.25, 0.001
 class Pools:
     """A pool that the algorithm does not need is empty, and is not among `all`."""
 
-    def __init__(self, placement: Placement, site: Site, setup: WorkerSetup) -> None:
+    def __init__(self, placement: Placement, site: Site, setup: WorkerSetup, rows: Any = None) -> None:
+        """`rows` is the training set, or a Ray reference to it, for the pool that draws from it."""
         gpus, python = _GPU_SHARE * placement.on_gpu, setup.recipe.rollout.engine.python
         grader_gpus = _GRADER_GPU_SHARE * (placement.on_gpu and needs_gpu_graders(setup.recipe))
         self.trainer_pool: Pool[TrainerWorker] = Pool("trainer", site, placement.trainers, gpus)
@@ -39,13 +43,14 @@ class Pools:
         self.engine_pool: Pool[EngineWorker] = Pool("engine", site, placement.engines, gpus, python)
         self.graders: Pool[GraderWorker] = Pool("grader", site, placement.graders, grader_gpus)
         pools: tuple[Pool[Any], ...] = (self.trainer_pool, self.critic_pool, self.engine_pool, self.graders)
-        self._kinds = dict(zip(pools, (TrainerWorker, CriticWorker, EngineWorker, GraderWorker), strict=True))
+        trainer_kind = TrainerWorker if setup.recipe.on_policy else OfflineTrainerWorker
+        self._kinds = dict(zip(pools, (trainer_kind, CriticWorker, EngineWorker, GraderWorker), strict=True))
         self.all = [pool for pool in pools if len(pool)]
         self.learners = [pool for pool in (self.trainer_pool, self.critic_pool) if len(pool)]
         self.placement = placement
         self.trainer_at: Progress | None = None  # Of all the learners. None while they are at no whole step.
         self.engine_is_current = False  # Whether the engines have the trainer's weights.
-        self._site, self._setup = site, setup
+        self._site, self._setup, self._rows = site, setup, rows
         self._awake: list[Pool[Any]] = []
 
     def take_devices(self) -> None:
@@ -125,7 +130,8 @@ class Pools:
 
     def _start(self, pool: Pool[Any]) -> list[Any]:
         setup = replace(self._setup, launch_id=uuid4().hex)
-        return pool.start(self._kinds[pool], setup, as_ranks=pool in self.learners)
+        rows = [self._rows] if self._kinds[pool] in (EngineWorker, OfflineTrainerWorker) else []
+        return pool.start(self._kinds[pool], setup, *rows, as_ranks=pool in self.learners)
 
 
 def _sleep(worker: Any) -> None:
@@ -157,7 +163,8 @@ def open_pools(
             placement.threads,
             reservation.num_nodes == 1,
         )
-        pools = Pools(placement, Site(reservation, shipment, directory.path, stop), setup)
+        rows = ray.put(inputs.train.portable(shipment.folder))  # The workers of a node share its arrays.
+        pools = Pools(placement, Site(reservation, shipment, directory.path, stop), setup, rows)
         for pool in pools.all:
             stack.callback(pool.stop)
         yield pools

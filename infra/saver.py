@@ -2,9 +2,9 @@
 
 from pawl.components.handles import Progress
 from pawl.components.recipe.schema import CheckpointSettings
-from pawl.components.storage.retention import prune_checkpoints
 from pawl.components.storage.run_directory import RunDirectory
 from pawl.infra.pool import Pool
+from pawl.infra.workers import bookkeeping
 from pawl.infra.workers.trainer import TrainerWorker
 
 
@@ -36,5 +36,5 @@ class Saver:
         """A checkpoint counts once it is in place and its step has its line of metrics."""
         newest = [step for step in self._directory.checkpoints.steps() if step <= finished_step][-1:]
         if newest != self._pruned_at:
-            prune_checkpoints(self._directory, self._settings, finished_step)
+            self._learners[0].call_first(bookkeeping.prune, self._directory, self._settings, finished_step)
             self._pruned_at = newest

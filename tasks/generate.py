@@ -1,5 +1,7 @@
 """Sample completions for the next prompts."""
 
+from collections.abc import Sequence
+
 from pawl.components.handles import Batch, Progress, RunHandle
 from pawl.components.records import Prompt
 from pawl.components.rollout import RolloutSpec
@@ -11,18 +13,22 @@ from pawl.tasks.stage import stage
 @stage
 def generate(run: RunHandle, progress: Progress) -> Batch:
     session = Session.of(run)
-    prompts = session.inputs.train.draw(session.inputs.next_draws(progress), session.recipe.shuffle_seed)
     with session.meter.stage("generate", session.pools.engine_pool):
-        spec = session.inputs.rollout_spec()
-        return sample_prompts(session, progress.step + 1, "generate", progress.step, prompts, spec)
+        draws, spec = session.inputs.next_draws(progress), session.inputs.rollout_spec()
+        return sample_prompts(session, progress.step + 1, "generate", progress.step, draws, spec)
 
 
 def sample_prompts(
-    session: Session, step: int, name: str, version: int, prompts: list[Prompt], spec: RolloutSpec
+    session: Session, step: int, name: str, version: int, prompts: Sequence[Prompt] | range, spec: RolloutSpec
 ) -> Batch:
-    """The engines must hold the policy of `version` steps."""
-    entry = session.journal.entry(step, name, (session.origin, session.recipe.model.precision, version), prompts, spec)
-    batch = Batch(step, tuple(prompt.draw for prompt in prompts), (entry,))
+    """A range stands for those draws of the training rows. The engines must hold the policy of `version` steps."""
+    if isinstance(prompts, range):
+        key: object = session.inputs.draws_key(prompts)
+        ids: Sequence[int] = prompts
+    else:
+        key, ids = prompts, [prompt.draw for prompt in prompts]
+    entry = session.journal.entry(step, name, (session.origin, session.recipe.model.precision, version), key, spec)
+    batch = Batch(step, ids, (entry,))
     if session.journal.result(entry) is None:
         with session.stop.interrupting():
             session.pools.engines().call(EngineWorker.generate, entry, prompts, spec)

@@ -1,10 +1,8 @@
 """Apply a step's updates."""
 
-from pawl.components.handles import PackedBatch, Progress, RunHandle, TrainedStep
-from pawl.components.storage.journal import StepRecord
-from pawl.components.summary import prefixed
-from pawl.components.update_figures import update_figures
+from pawl.components.handles import PackedBatch, RunHandle, TrainedStep
 from pawl.infra.session import Session
+from pawl.infra.workers import bookkeeping
 from pawl.infra.workers.trainer import TrainerWorker
 from pawl.tasks.stage import stage
 
@@ -17,17 +15,16 @@ def train(run: RunHandle, packed: PackedBatch) -> TrainedStep:
     if record and pools.trainer_at == record.trained.progress:
         return record.trained
     session.stop.check()
-    plan = session.journal.plan(packed)
     with session.meter.stage("train", pools.trainer_pool):
         pools.trainer_at = None
-        pools.engine_is_current &= not plan
         results = pools.on_learners(TrainerWorker.train, packed, session.recipe_at(batch.step))
-        if record is None:
-            metrics = session.journal.figures(batch) | prefixed("train", update_figures(plan, results))
-            trained = TrainedStep(batch, Progress(batch.step, max(batch.group_ids) + 1), metrics)
-            record = StepRecord(trained, [update for update, _ in plan])
-            session.journal.record_trained(record)
+        updates = sum(len(by_rank[0]) for by_rank in results)
+        pools.engine_is_current &= not updates
+        if record:
+            trained = record.trained
+        else:
+            trained = pools.trainer_pool.call_first(bookkeeping.record_step, session.journal, packed, results)
             if skipped := trained.metrics.get("train/skipped_updates"):
-                session.tell(f"Step {batch.step}: skipped {skipped} of {len(plan)} updates for a non-finite gradient.")
-        pools.trainer_at = record.trained.progress
-    return record.trained
+                session.tell(f"Step {batch.step}: skipped {skipped} of {updates} updates for a non-finite gradient.")
+        pools.trainer_at = trained.progress
+    return trained

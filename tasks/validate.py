@@ -7,7 +7,6 @@ from pawl.infra.session import Session
 from pawl.infra.workers.grader import GraderWorker
 from pawl.infra.workers.trainer import TrainerWorker
 from pawl.tasks.generate import sample_prompts
-from pawl.tasks.load import prepared
 from pawl.tasks.score import grade_batch
 from pawl.tasks.stage import stage
 
@@ -34,7 +33,8 @@ def validate_loss(run: RunHandle, progress: Progress) -> Metrics:
     with session.meter.stage("validate", session.pools.trainer_pool):
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             session.stop.check()
-            groups = prepared(session, rows.examples(range(start, min(start + _ROWS_AT_ONCE, len(rows)))))
+            examples = rows.examples(range(start, min(start + _ROWS_AT_ONCE, len(rows))))
+            groups = [session.algorithm.prepare(group, session.inputs.model.pad_token_id) for group in examples]
             for tally, count in session.pools.trainers().call(TrainerWorker.evaluate, groups):
                 total.add(tally)
                 divisor += count

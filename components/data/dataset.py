@@ -1,16 +1,23 @@
 """The checked rows of a run, and the prompts or examples that its draws stand for."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
 
 from pawl.components.data.encoding import Encoded, Fit
 from pawl.components.data.order import Order
+from pawl.components.data.rendering import Renderer
 from pawl.components.data.spool import Origin, Table
 from pawl.components.data.survey import Survey, checked
 from pawl.components.errors import InputError
 from pawl.components.records import Group, Prompt, Sample
 from pawl.components.seeds import derive_seed
+from pawl.components.storage.files import digest_of
 
 _STAND_IN_TRIES = 16
 
@@ -34,6 +41,18 @@ class Part:
                 return index, encoded
         raise InputError(f"{self.table.where(int(self.usable[place]))}: too long, as are the rows tried in its place")
 
+    def identity(self) -> tuple[object, ...]:
+        """Without the kind of row: whether a reward needs an answer changes only which rows are usable."""
+        return (
+            self.source,
+            hashlib.sha256(self.rows.tobytes() + self.fits.tobytes()).hexdigest(),
+            self.encoder.identity()[1:],
+        )
+
+    def portable(self, file: Path, renderer: Renderer) -> "Part":
+        table, encoder = self.table.copied_to(file), replace(self.encoder, renderer=renderer)
+        return Part(self.source, replace(self.survey, table=table, encoder=encoder), self.rows, self.fits)
+
     def first_fault(self) -> str:
         """Why the first malformed row was dropped."""
         index = int(self.having(Fit.MALFORMED)[0])
@@ -55,7 +74,7 @@ class Dataset:
         self, parts: Sequence[Part], digest: Callable[[], str], is_weighted: bool = False, max_rows: int | None = None
     ) -> None:
         """`parts` may have some without a usable row, which are only reported."""
-        self.parts, self.digest = parts, digest
+        self.parts, self.digest, self._is_weighted = parts, digest, is_weighted
         self.renderer = parts[0].encoder.renderer
         self._drawn = [part for part in parts if len(part.usable)]
         sizes = [len(part.usable) for part in self._drawn]
@@ -71,6 +90,18 @@ class Dataset:
         """Of a dataset that is not a mixture."""
         (part,) = self.parts
         return part.table
+
+    @cached_property
+    def identity(self) -> str:
+        """A hash of all that decides what a draw gives, besides the seed."""
+        return digest_of(self.digest(), [part.identity() for part in self.parts])
+
+    def portable(self, folder: Path) -> "Dataset":
+        """A copy that can be sent to a process that sees `folder`, which must then set `renderer.tokenizer`."""
+        renderer = copy(self.renderer)
+        renderer.tokenizer = None  # One with code of its own cannot be unpickled on another machine.
+        parts = [part.portable(folder / f"rows-{number}", renderer) for number, part in enumerate(self.parts)]
+        return Dataset(parts, partial(str, self.digest()), self._is_weighted, len(self))
 
     def origins(self) -> list[Origin]:
         """Where each file or Hub split is from."""

@@ -14,7 +14,7 @@ class Order:
     """Datasets take turns evenly, so each step has their shares. Each goes through all its rows before it repeats."""
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[float] | None = None) -> None:
-        self._sizes = sizes
+        self._sizes, self._weights = sizes, weights
         self._quotas = (
             sizes if weights is None else [max(1, round(_WEIGHTED_ROUND * x / sum(weights))) for x in weights]
         )
@@ -24,6 +24,9 @@ class Order:
         if len(sizes) > 1:
             self._turns = np.argsort(np.concatenate([(np.arange(n) + 0.5) / n for n in self._quotas]), kind="stable")
         self._shuffled = lru_cache(maxsize=2 * len(sizes))(_permutation)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Order, (self._sizes, self._weights)  # A cache cannot be pickled.
 
     def locate(self, draw: int, shuffle_seed: int | None) -> tuple[int, int]:
         """The dataset, and the place among its rows. With a seed, each pass over a dataset has a new order."""

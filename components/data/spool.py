@@ -8,8 +8,10 @@ import weakref
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,6 +49,22 @@ def not_json(where: str, error: Exception) -> InputError:
     return InputError(f"{where}: not valid JSON: {reason}")
 
 
+class _NamedFile:
+    """Opened by the process that first reads it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    @cached_property
+    def _descriptor(self) -> int:
+        descriptor = os.open(self._path, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+
 class Table:
     """The rows are copied to a nameless temporary file, so that editing a dataset cannot change a run that uses it.
 
@@ -80,6 +98,16 @@ class Table:
             for index in range(first, end):
                 yield self._parsed(index, block[offsets[index] - start : offsets[index + 1] - start])
             first = end
+
+    def copied_to(self, path: Path) -> "Table":
+        """The same rows, in a table that can be pickled for any process that sees `path`."""
+        with path.open("wb") as target:
+            for start in range(0, self._offsets[-1], _BLOCK_BYTES):
+                target.write(os.pread(self._file.fileno(), _BLOCK_BYTES, start))
+        table: Any = copy(self)
+        # Arrays of NumPy's are shared between the processes that Ray sends them to.
+        table._file, table._offsets, table._numbers = _NamedFile(path), *map(np.asarray, (self._offsets, self._numbers))
+        return table
 
     def where(self, index: int) -> str:
         piece = self.pieces[bisect_right(self._starts, index) - 1]

@@ -25,7 +25,11 @@ def steps_in(folder: Path) -> list[int]:
 
 def digest_of(*values: Any) -> str:
     """A hash of JSON values and dataclasses."""
-    return hashlib.sha256(json.dumps(values, sort_keys=True, default=asdict).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=_plain).encode()).hexdigest()
+
+
+def _plain(value: Any) -> Any:
+    return list(value) if isinstance(value, range) else asdict(value)
 
 
 def hash_file(path: Path) -> str:
@@ -89,7 +93,7 @@ def write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 def record_text(record: dict[str, Any], indent: int | None = None) -> str:
     """JSON with a format number and a checksum."""
     record = {"format": FORMAT_VERSION, **record}
-    return json.dumps(record | {"checksum": digest_of(record)}, indent=indent, default=asdict)
+    return json.dumps(record | {"checksum": digest_of(record)}, indent=indent, default=_plain)
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:

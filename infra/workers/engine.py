@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from pawl.components.backends import build_engine
+from pawl.components.data.dataset import Dataset
 from pawl.components.models.files import load_tokenizer
 from pawl.components.records import Prompt
 from pawl.components.rollout import RolloutSpec, roll_out
@@ -14,16 +15,19 @@ from pawl.infra.workers.setup import WorkerSetup
 
 @if_out_of_memory("loading the engine", LOADING_ADVICE)
 class EngineWorker:
-    def __init__(self, rank: int, size: int, setup: WorkerSetup) -> None:
+    def __init__(self, rank: int, size: int, setup: WorkerSetup, rows: Dataset) -> None:
         self._share = slice(rank, None, size)
         self._journal = setup.run_directory().journal
-        tokenizer = load_tokenizer(setup.model.tokenizer_files, setup.recipe.model)
+        tokenizer = rows.renderer.tokenizer = load_tokenizer(setup.model.tokenizer_files, setup.recipe.model)
+        self._draw = partial(rows.draw, shuffle_seed=setup.recipe.shuffle_seed)
         self._decode = partial(tokenizer.decode, skip_special_tokens=True)
         self._engine = build_engine(setup.recipe, setup.model.files, prepare_process(setup), tokenizer.decode)
 
     @if_out_of_memory("sampling", "Lower rollout.engine.max_sequences, or in a new run rollout.max_new_tokens.")
-    def generate(self, entry: str, prompts: Sequence[Prompt], spec: RolloutSpec) -> None:
-        for group in roll_out(self._engine, prompts[self._share], spec, self._decode):
+    def generate(self, entry: str, prompts: Sequence[Prompt] | range, spec: RolloutSpec) -> None:
+        """A range stands for those draws of the training rows."""
+        own = self._draw(prompts[self._share]) if isinstance(prompts, range) else prompts[self._share]
+        for group in roll_out(self._engine, own, spec, self._decode):
             self._journal.write_group(entry, group)
 
     @if_out_of_memory("sending weights to the engine", "Lower rollout.engine.weight_bucket_mb.")

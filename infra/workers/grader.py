@@ -43,7 +43,8 @@ class GraderWorker:
     def select(self, entry: str, rounds: list[Batch], group_ids: tuple[int, ...]) -> dict[str, float]:
         """Copies these groups, with their grades, into one entry. Returns the figures of all the rounds."""
         sampled = [group for batch in rounds for group in self._directory.journal.read(batch)]
-        chosen = [group for group in sampled if group.id in group_ids]
+        wanted = set(group_ids)
+        chosen = [group for group in sampled if group.id in wanted]
         for group in chosen:
             self._directory.journal.write_group(entry, group)
         return selection_figures(sampled, chosen)

@@ -55,11 +55,11 @@ def test_each_sample_is_graded_by_its_own_datasets_environment(mixture):
 
     outcomes = outcomes_of(groups, notes)
     assert "3 of 8 gradings failed. The first in data.train.0: ZeroDivisionError" in check_gradings(recipe, outcomes)
-    assert check_gradings(recipe, outcomes[::2]) is None
+    assert check_gradings(recipe, [x for x in outcomes if not x.first_error]) is None
     assert "3 of 8" in check_gradings(mixture("environment.on_error=stop"), outcomes)  # None of its own failed.
     with pytest.raises(PawlError, match=r"3 of 8 gradings of step 2 failed. The first in data.train.1.*plain.py"):
         check_gradings(mixture("data.train.1.environment.on_error=stop"), outcomes, "step 2")
-    with pytest.raises(PawlError, match="All 1 gradings failed"):
+    with pytest.raises(PawlError, match="All 2 gradings failed"):
         check_gradings(recipe, outcomes[1:2])
 
 

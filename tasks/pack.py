@@ -2,6 +2,7 @@
 
 from pawl.components.handles import Batch, PackedBatch, Progress, RunHandle
 from pawl.infra.session import Session
+from pawl.infra.workers import bookkeeping
 from pawl.infra.workers.trainer import TrainerWorker
 from pawl.tasks.stage import stage
 
@@ -18,7 +19,6 @@ def pack(run: RunHandle, batch: Batch) -> PackedBatch:
             total_steps = session.inputs.total_steps(Progress(batch.step - 1, min(batch.group_ids)))
             replayed = journal.trained(batch.step)
             arguments = batch, recipe, total_steps, replayed.updates if replayed else None
-            journal.write_plan(
-                packed, [x for pool in learners for x in pool.call_first(TrainerWorker.pack, *arguments)]
-            )
+            plans = [pool.submit(0, TrainerWorker.pack, *arguments) for pool in learners]
+            learners[0].call_first(bookkeeping.write_plan, journal, packed, *plans)
     return packed

@@ -85,12 +85,12 @@ def test_the_key_of_some_draws_follows_all_that_decides_them(recipe_with, tmp_pa
     def key(*overrides, draws=range(4)):
         return open_inputs(recipe_with(*overrides)).draws_key(draws)
 
-    other = write_rows(tmp_path / "other.jsonl", [{"prompt": "a", "digit": "1"}] * 20)
+    other = write_rows(tmp_path / "other.jsonl", [{"prompt": "a", "answer": "1"}] * 20)
     changes = [f"data.train={other}", "seed=1", "data.shuffle=false", "data.system_prompt=hi"]
     changes += ["model.chat_template=none", "model.chat_template_kwargs={enable_thinking: false}"]
     keys = [key(), key(draws=range(1, 5)), key(draws=range(5)), *map(key, changes)]
     assert len(set(keys)) == len(keys)
-    assert key("environment={type: math}", "data.answer_key=digit") == key("data.answer_key=digit", "train.steps=9")
+    assert key(changes[0], "environment={type: math}", "train.steps=9") == key(changes[0])
 
 
 @pytest.mark.parametrize(

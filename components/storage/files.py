@@ -25,7 +25,11 @@ def steps_in(folder: Path) -> list[int]:
 
 def digest_of(*values: Any) -> str:
     """A hash of JSON values and dataclasses."""
-    return hashlib.sha256(json.dumps(values, sort_keys=True, default=asdict).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=_plain).encode()).hexdigest()
+
+
+def _plain(value: Any) -> Any:
+    return list(value) if isinstance(value, range) else asdict(value)
 
 
 def hash_file(path: Path) -> str:
@@ -40,6 +44,19 @@ def files_in(folder: Path) -> list[Path]:
         folders[:] = [name for name in folders if not name.startswith(".")]
         found += [Path(parent, name) for name in names if not name.startswith(".")]
     return sorted(found)
+
+
+def stamps(folders: Iterable[tuple[Path, Iterable[Path], bool]]) -> list[str | None]:
+    """For each folder, a hash of these files' sizes and, if asked, their times. None if one is missing."""
+
+    def stamp(folder: Path, names: Iterable[Path], timed: bool) -> str | None:
+        try:
+            found = [(folder / name).stat() for name in names]
+        except OSError:
+            return None
+        return digest_of([(x.st_size, x.st_mtime_ns if timed else None) for x in found])
+
+    return [stamp(*folder) for folder in folders]
 
 
 def link_or_copy(source: Path, target: Path) -> None:
@@ -76,7 +93,7 @@ def write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 def record_text(record: dict[str, Any], indent: int | None = None) -> str:
     """JSON with a format number and a checksum."""
     record = {"format": FORMAT_VERSION, **record}
-    return json.dumps(record | {"checksum": digest_of(record)}, indent=indent, default=asdict)
+    return json.dumps(record | {"checksum": digest_of(record)}, indent=indent, default=_plain)
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:

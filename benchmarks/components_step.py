@@ -62,7 +62,8 @@ def main() -> None:
     recipe = schema.Recipe(**unused, algorithm=schema.GrpoSettings(kl_coef=0.01))
     algorithm, sampling = build_algorithm(recipe), recipe.rollout.sampling
     engine = BuiltinEngine(LanguageModel(sampler), str, arguments.prompts * arguments.samples)
-    trainer = TorchTrainer(LanguageModel(module), trainer_settings(recipe), dtype, reference=True)
+    reference = LanguageModel(copy.deepcopy(module).requires_grad_(False))
+    trainer = TorchTrainer(LanguageModel(module), trainer_settings(recipe), dtype, reference)
     spec = RolloutSpec(0, arguments.samples, arguments.new_tokens, 1 << 30, sampling)
     random = np.random.default_rng(0)
     seconds: dict[str, list[float]] = defaultdict(list)

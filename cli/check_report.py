@@ -8,14 +8,27 @@ _SHOWN_CHARACTERS = 2000  # Of each run of the example.
 
 
 def report_lines(result: dict[str, Any]) -> Iterator[str]:
-    """`result` is what `pipelines.check` returns. It has no `data` if only the recipe was checked."""
-    if not (data := result.get("data")):
-        return
+    """`result` is what `pipelines.check` returns, which has only the parts that were checked."""
+    if "layout" in result:
+        yield f"Model:       {result['recipe']['model']['name']}"
+        yield from _layout_lines(result["layout"])
+    if "data" in result:
+        yield from _data_lines(result, result["data"])
+
+
+def _layout_lines(pools: dict[str, Any]) -> Iterator[str]:
+    for name, pool in pools.items():
+        degrees = "".join(f", {key} {degree}" for key, degree in pool.get("degrees", {}).items() if degree > 1)
+        yield f"{name.title() + ':':13}{pool['devices']} device{'s' * (pool['devices'] > 1)}{degrees}"
+        parts = ", ".join(f"{part} {size / 1e9:.1f}" for part, size in pool["parts"].items())
+        yield f"             about {pool['bytes_per_device'] / 1e9:.1f} GB of memory a device: {parts}"
+
+
+def _data_lines(result: dict[str, Any], data: dict[str, Any]) -> Iterator[str]:
     trained = data["trained_tokens"]
     tokens = (
         f"{data['train_tokens']} tokens ({trained} trained)" if trained else f"{data['train_tokens']} prompt tokens"
     )
-    yield f"Model:       {result['recipe']['model']['name']}"
     yield f"Training:    {data['train_rows']} rows, {tokens}, {result['steps']} steps"
     if len(data["sources"]) > 1:
         for source in data["sources"]:

@@ -79,7 +79,8 @@ def init(arguments: Namespace) -> None:
 
 
 def check(arguments: Namespace) -> None:
-    result = pipelines.check(arguments.recipe, *arguments.overrides, recipe_only=arguments.recipe_only)
+    depth = {"recipe_only": arguments.recipe_only, "layout_only": arguments.layout_only}
+    result = pipelines.check(arguments.recipe, *arguments.overrides, **depth)
     if arguments.json:
         print(json.dumps(result, indent=2, default=str))
         return

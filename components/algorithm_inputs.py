@@ -3,10 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pawl.components.dry_build import changes_the_model, dry_build
 from pawl.components.errors import InputError
 from pawl.components.models.files import ModelFiles, ModelInfo, inspect_model
 from pawl.components.recipe.algorithm_rules import optimisers, own_functions
 from pawl.components.recipe.schema import Recipe
+from pawl.components.records import Role
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,15 @@ def open_algorithm_inputs(recipe: Recipe, model: ModelInfo, tokenizer: Any) -> A
             from pawl.components.trainers.optimizer import check_optimizer
 
             check_optimizer(optimizer, f"{prefix}optimizer")
-    _try_building(recipe, model.files, scores=recipe.algorithm.type == "reward_model")
-    if critic:
-        _try_building(recipe, critic, scores=True)
+    for role, files in learners(model.files, critic).items():
+        if changes_the_model(recipe, role):
+            dry_build(recipe, files, role)
     return AlgorithmInputs(critic, own_code)
+
+
+def learners(policy: ModelFiles, critic: ModelFiles | None) -> dict[Role, ModelFiles]:
+    """What each pool that trains starts from."""
+    return {"policy": policy, "critic": critic} if critic else {"policy": policy}
 
 
 def _critic_files(recipe: Recipe, model: ModelInfo, tokenizer: Any) -> ModelFiles | None:
@@ -48,34 +55,3 @@ def _critic_files(recipe: Recipe, model: ModelInfo, tokenizer: Any) -> ModelFile
     if critic.max_length < model.max_length:
         raise InputError(f"algorithm.critic.model has a context of {critic.max_length} tokens: lower model.max_length")
     return critic.files
-
-
-def _try_building(recipe: Recipe, files: ModelFiles, scores: bool) -> None:
-    """Without weights, so that it takes no memory."""
-    if not (scores or recipe.model.lora or recipe.train.activation_checkpointing):
-        return
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
-
-    from pawl.components.models.recompute import recomputing_layers
-
-    trust = {"trust_remote_code": recipe.model.trust_remote_code}
-    config: Any = AutoConfig.from_pretrained(files.folder, **trust)
-    kind: Any = AutoModelForSequenceClassification if scores else AutoModelForCausalLM
-    with torch.device("meta"):
-        try:
-            module = kind.from_config(config, **trust)
-        except ValueError:
-            module = None
-        if scores and not hasattr(module, "score"):
-            advice = "Use algorithm.critic.kind=head." if recipe.critic else "Choose another model."
-            raise InputError(f"transformers has no {config.model_type} model with a score head. {advice}")
-        if scores and config.num_labels != 1 and "SequenceClassification" in str(config.architectures):
-            raise InputError(f"{files.name} is a classifier with {config.num_labels} labels, and a score has one.")
-        if recipe.train.activation_checkpointing:
-            with recomputing_layers(module):
-                pass
-        if recipe.model.lora:
-            from pawl.components.models.adapter import Adapter
-
-            Adapter(module, recipe.model.lora, files)

@@ -14,6 +14,7 @@ from pawl.components.environments import identity
 from pawl.components.errors import InputError
 from pawl.components.handles import Progress
 from pawl.components.models.files import ModelInfo, inspect_model
+from pawl.components.recipe.parallelism import TorchSettings
 from pawl.components.recipe.rules import idle_settings
 from pawl.components.recipe.schema import Recipe
 from pawl.components.rollout import RolloutSpec
@@ -92,6 +93,7 @@ def open_inputs(recipe: Recipe, read_repository: RepositoryReader | None = None)
 
 def open_held_out(recipe: Recipe, read_repository: RepositoryReader | None = None) -> Inputs:
     """For evaluating. The held-out rows also stand in for the training rows, which need not be at hand."""
+    recipe = replace(recipe, train=replace(recipe.train, backend=TorchSettings()))  # One plain process scores.
     if recipe.data.validation is None:
         return open_inputs(recipe, read_repository)
     tables = open_tables(recipe.data, "validation", read_repository)

@@ -28,7 +28,6 @@ class Placement:
     engines: list[int]
     graders: list[int]
     threads: int
-    spread: bool
 
     @property
     def on_gpu(self) -> bool:
@@ -37,6 +36,12 @@ class Placement:
     @property
     def shared(self) -> bool:
         return not set(self.trainers).isdisjoint(self.critics + self.engines)
+
+
+def stated_hardware(resources: ResourceSettings) -> list[Hardware]:
+    """What the recipe says that it will run on. With `auto` it says nothing of GPUs."""
+    gpus = 0 if resources.gpus_per_node == "auto" else resources.gpus_per_node
+    return [Hardware(_THREADS_PER_GPU * max(gpus, 1), gpus)] * resources.nodes
 
 
 def plan_placement(recipe: Recipe, cluster: Sequence[Hardware]) -> Placement:
@@ -52,7 +57,11 @@ def plan_placement(recipe: Recipe, cluster: Sequence[Hardware]) -> Placement:
         raise InputError(f"resources.gpus_per_node is {gpus_per_node}, but a node has only {present}.")
 
     gpus = gpus_per_node * resources.nodes
-    pools = _lay_out(_wanted_sizes(recipe), gpus, resources)
+    wanted = _wanted_sizes(recipe)
+    pools = _lay_out(wanted, gpus, recipe)
+    for key in [key for key in pools if key != _ENGINES]:
+        is_stated = wanted[key] is not None or bool(gpus and resources.gpus_per_node != "auto")
+        _require_even_division(recipe, key, len(pools[key]), is_stated)
     devices = max(bundles[-1] for bundles in pools.values()) + 1
     if gpus and devices > gpus:
         sizes = " and ".join(f"{key} ({len(bundles)})" for key, bundles in pools.items())
@@ -72,7 +81,6 @@ def plan_placement(recipe: Recipe, cluster: Sequence[Hardware]) -> Placement:
         # Graders work while the models wait, so they use the same cores.
         graders=[index % devices for index in range(recipe.environment.workers if recipe.on_policy else 0)],
         threads=max(int(cores), 1),
-        spread=resources.nodes > 1 and not gpus,
     )
 
 
@@ -86,14 +94,35 @@ def _wanted_sizes(recipe: Recipe) -> dict[str, int | None]:
     return sizes
 
 
-def _lay_out(wanted: dict[str, int | None], gpus: int, resources: ResourceSettings) -> dict[str, list[int]]:
+def _lay_out(wanted: dict[str, int | None], gpus: int, recipe: Recipe) -> dict[str, list[int]]:
     """With devices of their own, the pools of no stated size divide the GPUs that the others leave."""
-    pools, first = {}, 0
+    pools, first, resources = {}, 0, recipe.resources
     free, undecided = gpus - sum(filter(None, wanted.values())), list(wanted.values()).count(None)
     for key, size in wanted.items():
+        multiple = 1 if key == _ENGINES else recipe.train.backend.rank_multiple
         if size is None:
-            size = gpus or resources.nodes if resources.colocate or not gpus else max(-(-free // undecided), 1)
+            if not gpus:
+                size = -(-resources.nodes // multiple) * multiple
+            else:
+                size = gpus if resources.colocate else max(-(-free // undecided) // multiple, 1) * multiple
             free, undecided = free - size, undecided - 1
         pools[key] = list(range(first, first + size))
         first += 0 if resources.colocate else size
     return pools
+
+
+def _require_even_division(recipe: Recipe, key: str, ranks: int, is_stated: bool) -> None:
+    """A number of GPUs that was only found may leave the shares of a batch unequal, which changes no result."""
+    backend = recipe.train.backend
+    if ranks % backend.rank_multiple:
+        degrees = " and ".join(f"{name} {degree}" for name, degree in backend.degrees.items())
+        raise InputError(
+            f"{key}: with {degrees} the ranks must be a multiple of {backend.rank_multiple}, "
+            f"but there are {ranks} devices."
+        )
+    if is_stated and recipe.mode == "train" and recipe.update_size % (shares := ranks // backend.ranks_per_share):
+        batch = "train.batch_size" if recipe.train.batch_size else "rollout.prompts_per_step x samples_per_prompt"
+        raise InputError(
+            f"{key}: {ranks} ranks make {shares} data-parallel shares, which must divide {batch} "
+            f"({recipe.update_size})."
+        )

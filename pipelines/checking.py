@@ -7,29 +7,57 @@ from typing import Any
 
 import numpy as np
 
+from pawl.components.algorithm_inputs import learners
 from pawl.components.data.findings import census, first_example
 from pawl.components.errors import InputError
 from pawl.components.handles import Progress
 from pawl.components.inputs import Inputs, open_inputs
+from pawl.components.models.files import ModelFiles, find_files, load_config, longest_sample
 from pawl.components.recipe.keys import as_mapping
 from pawl.components.recipe.schema import Recipe
+from pawl.components.records import Role
+from pawl.components.trainers.megatron.support import require_packages
 from pawl.infra.dvc_data import read_repository
 from pawl.infra.environment import prepare_environment
 from pawl.infra.mirror import require_mirror_package
-from pawl.infra.placement import Hardware, plan_placement
+from pawl.infra.placement import Hardware, Placement, plan_placement, stated_hardware
 from pawl.infra.tracking.tracker import require_sink_packages
 from pawl.pipelines.recipe_source import RecipeSource, resolve_recipe
+from pawl.pipelines.sizing import describe_layout
 
 
-def check(recipe: RecipeSource, *overrides: str, recipe_only: bool = False) -> dict[str, Any]:
-    """The resolved recipe and, unless `recipe_only`, figures on the data. Raises `InputError` on any fault."""
+def check(
+    recipe: RecipeSource, *overrides: str, recipe_only: bool = False, layout_only: bool = False
+) -> dict[str, Any]:
+    """The resolved recipe, with figures on its data and on each pool's memory. Raises `InputError` on any fault.
+
+    `recipe_only` opens no model or data, and `layout_only` only the models' settings. Neither looks at this machine.
+    """
     resolved = resolve_recipe(recipe, overrides)
+    result, placement = {"recipe": as_mapping(resolved)}, plan_placement(resolved, stated_hardware(resolved.resources))
     if recipe_only:
-        return {"recipe": as_mapping(resolved)}
+        return result
     prepare_environment()
+    if layout_only:
+        files, longest = _settings_of_models(resolved)
+        return result | {"layout": describe_layout(resolved, files, placement, longest)}
     inputs = checked_inputs(resolved)
-    steps = inputs.total_steps(Progress())
-    return {"recipe": as_mapping(resolved), "data": _data_figures(inputs), "steps": steps, "notes": inputs.notes()}
+    data, files = _data_figures(inputs), learners(inputs.model.files, inputs.algorithm.critic)
+    new_tokens = resolved.rollout.max_new_tokens if resolved.on_policy else 0
+    longest = min(data["lengths"]["max"] + new_tokens, inputs.model.max_length)
+    layout = describe_layout(resolved, files, _planned(resolved), longest)
+    return result | {"data": data, "layout": layout, "steps": inputs.total_steps(Progress()), "notes": inputs.notes()}
+
+
+def _settings_of_models(recipe: Recipe) -> tuple[dict[Role, ModelFiles], int]:
+    """Their folders, which need no weights, and the most tokens of a sample."""
+    policy = find_files(recipe.model.name, recipe.model.revision, "model.name", with_weights=False)
+    longest, critic = longest_sample(load_config(policy, recipe.model), recipe.model), None
+    if recipe.critic and recipe.critic.kind == "model":
+        name = recipe.critic.model
+        critic = find_files(name, None, "algorithm.critic.model", with_weights=False) if name else policy
+        load_config(critic, recipe.model)
+    return learners(policy, critic), longest
 
 
 def _data_figures(inputs: Inputs) -> dict[str, Any]:
@@ -59,12 +87,23 @@ def checked_inputs(recipe: Recipe) -> Inputs:
     if recipe.checkpoint.mirror:
         require_mirror_package()
     inputs = open_inputs(recipe, read_repository)
-    ray = sys.modules.get("ray")
-    if not os.environ.get("RAY_ADDRESS") and not (ray and ray.is_initialized()):  # The workers will run here.
-        import torch
-
-        plan_placement(recipe, [Hardware(os.cpu_count() or 1, torch.cuda.device_count())])
-        python = recipe.rollout.engine.python
-        if python and not shutil.which(python):
-            raise InputError(f"rollout.engine.python: {python} is not a program")
+    if recipe.train.backend.type == "megatron":
+        require_packages(recipe.train.backend)
+    _planned(recipe)
+    python = recipe.rollout.engine.python
+    if python and _runs_here() and not shutil.which(python):
+        raise InputError(f"rollout.engine.python: {python} is not a program")
     return inputs
+
+
+def _planned(recipe: Recipe) -> Placement:
+    if not _runs_here():
+        return plan_placement(recipe, stated_hardware(recipe.resources))
+    import torch
+
+    return plan_placement(recipe, [Hardware(os.cpu_count() or 1, torch.cuda.device_count())])
+
+
+def _runs_here() -> bool:
+    ray = sys.modules.get("ray")
+    return not os.environ.get("RAY_ADDRESS") and not (ray and ray.is_initialized())

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -35,6 +36,17 @@ SCENARIOS = {
     "critic": (_PPO, "critic", ["critic", "critic"]),
     "value_head": (f"{_PPO}|algorithm.critic.kind=head", "policy", ["critic", "policy critic"]),
 }
+
+
+SP, PP = "tensor_parallel=2 sequence_parallel=true", "pipeline_parallel=2"
+OVERLAP = "overlap=true bucket_size=2000"  # Several buckets, even for a tiny model.
+LORA, BF16 = "model.lora.rank=3", "model.precision=bfloat16"
+
+
+def on(backend, *rows):
+    """Parameter sets for that back end's suite. Each ends on a layout."""
+    marker = pytest.mark.megatron if backend == "megatron" else pytest.mark.parallel
+    return [pytest.param(*row[:-1], f"type={backend} {row[-1]}".strip(), marks=marker) for row in rows]
 
 
 @dataclass(frozen=True)
@@ -93,7 +105,7 @@ def batch(case, number):
 
 
 def update(case, trainer, number):
-    """One update, made as a worker makes it. Returns the loss, the gradient's norm and the columns that it asked for."""
+    """As a worker makes it. Returns the loss, the gradient's norm and the columns that it asked for."""
     algorithm, share, samples = build_algorithm(case.recipe()), trainer.share, batch(case, number)
     packing, columns = Packing(64, trainer.slow_reason is None), {}
     for name, query in algorithm.queries.items():
@@ -132,12 +144,8 @@ def train(case, updates=(0, 1), load=None, save=None, export=None):
     return Outcome([x[0] for x in results], [x[1] for x in results], columns, weights)
 
 
-def assert_parity(group, case, tolerance=TOLERANCE):
-    """Returns the largest difference."""
-    return assert_same(group.run(train, case)[0], train(replace(case, layout="")), tolerance)
-
-
 def assert_same(got, expected, tolerance=TOLERANCE):
+    """Returns the largest difference."""
     assert all(norm > 0 for norm in expected.norms)
     assert (got.weights.keys(), got.columns.keys()) == (expected.weights.keys(), expected.columns.keys())
     worst = 0.0

@@ -3,7 +3,7 @@
 import torch
 
 from pawl.components.algorithm import build_algorithm
-from pawl.components.backends import build_engine, build_trainer
+from pawl.components.backends import build_engine, build_trainer, trainer_settings
 from pawl.components.handles import Progress
 from pawl.components.inputs import open_inputs
 from pawl.components.packing.microbatches import Packing
@@ -46,6 +46,8 @@ def plain_steps(recipe):
             loss, trainer = algorithm.loss_of(update.rates), trainers[next(iter(update.rates))]
             layout = lay_out([by_id[id] for id in update.sample_ids], loss, packing, 1)
             microbatches = [[by_id[id] for id in ids] for ids in layout.microbatches[0]]
+            role = "critic" if trainer is not trainers["policy"] else "policy"
+            trainer.configure(trainer_settings(recipe, role).with_weight_decays(update.weight_decays))
             losses.append(
                 trainer.update(microbatches, loss, layout.totals, algorithm.sampling, update.rates).tally.loss
             )

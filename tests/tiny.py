@@ -29,6 +29,7 @@ SHARING = {
     "gemma2": _SLIDING | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 8},
     "gemma3_text": _SLIDING,
     "mistral": _HEADS | {"sliding_window": 7},
+    "phi3": _HEADS,
     "granite": _HEADS | {"logits_scaling": 2.0},
     "gpt2": _IDS | {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512, "initializer_range": 0.15},
 }

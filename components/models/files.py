@@ -130,7 +130,7 @@ def inspect_model(settings: ModelSettings) -> tuple[ModelInfo, Any]:
     files = find_files(settings.name, settings.revision, "model.name", with_weights=True)
     if settings.revision and not files.commit:
         raise InputError(f"model.revision is for Hub models, and {settings.name} is a folder")
-    config = _load_config(files, settings)
+    config = load_config(files, settings)
     for file in weight_files(files.folder):
         try:
             safe_open(file, "np")
@@ -138,20 +138,24 @@ def inspect_model(settings: ModelSettings) -> tuple[ModelInfo, Any]:
             raise InputError(f"model.name: cannot read the weights in {file} ({brief(error)})") from None
     tokenizer_files = find_files(settings.tokenizer, None, "model.tokenizer", False) if settings.tokenizer else files
     tokenizer = load_tokenizer(tokenizer_files, settings)
-    context = getattr(config, "max_position_embeddings", None)
-    if context and (settings.max_length or 0) > context:
-        raise InputError(f"model.max_length ({settings.max_length}) is beyond the model's context of {context} tokens")
+    max_length = longest_sample(config, settings)
 
     generation = _read_mapping(files.folder / _GENERATION_FILE)
     stops: set[int] = set()
     for ids in (tokenizer.eos_token_id, generation.get("eos_token_id", getattr(config, "eos_token_id", None))):
         stops.update([ids] if isinstance(ids, int) else ids or ())
-    max_length = settings.max_length or context or _UNSTATED_CONTEXT
     tokenizer_digest = digest_of(tokenizer.get_vocab(), tokenizer.chat_template)
     pads = getattr(config, "pad_token_id", None), tokenizer.pad_token_id, tokenizer.eos_token_id
     pad = next((id for id in pads if id is not None), None)
     sizes = max_length, config.vocab_size
     return ModelInfo(files, tokenizer_files, *sizes, tuple(sorted(stops)), tokenizer_digest, pad), tokenizer
+
+
+def longest_sample(config: Any, settings: ModelSettings) -> int:
+    context = getattr(config, "max_position_embeddings", None)
+    if context and (settings.max_length or 0) > context:
+        raise InputError(f"model.max_length ({settings.max_length}) is beyond the model's context of {context} tokens")
+    return settings.max_length or context or _UNSTATED_CONTEXT
 
 
 def write_stop_tokens(folder: Path, token_ids: Iterable[int]) -> None:
@@ -175,7 +179,7 @@ def _read_mapping(path: Path) -> dict[str, Any]:
         raise InputError(f"model.name: {path} is damaged ({brief(error)})") from None
 
 
-def _load_config(files: ModelFiles, settings: ModelSettings) -> Any:
+def load_config(files: ModelFiles, settings: ModelSettings) -> Any:
     from transformers import AutoConfig
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 

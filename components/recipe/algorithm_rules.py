@@ -69,6 +69,16 @@ def _idle_keys(recipe: Recipe) -> Iterator[_Idle]:
             "final_factor",
             "without a decay",
         )
+    backend, prefix = recipe.train.backend, "train.backend."
+    yield backend.tensor_parallel == 1, prefix, "sequence_parallel plan", "without tensor_parallel"
+    if backend.type == "megatron":
+        yield (
+            backend.pipeline_parallel == 1,
+            prefix,
+            "first_stage_layers last_stage_layers",
+            "without pipeline_parallel",
+        )
+        yield not backend.overlap, prefix, "bucket_size", "without overlap"
     if not isinstance(algorithm, OnPolicySettings):
         reason = f"with algorithm.type {algorithm.type}, which samples nothing"
         yield True, "", "mode rollout environment train.passes resources.colocate", reason
@@ -122,10 +132,9 @@ def _optimiser_conflicts(prefix: str, optimizer: OptimizerSettings, schedule: Sc
 
 def _rollout_conflicts(recipe: Recipe, algorithm: GrpoSettings | PpoSettings) -> Iterator[str]:
     train, rollout, shaping = recipe.train, recipe.rollout, algorithm.shaping
-    rollout_size = rollout.prompts_per_step * rollout.samples_per_prompt
-    if train.batch_size and rollout_size % train.batch_size:
+    if train.batch_size and rollout.size % train.batch_size:
         yield (
-            f"train.batch_size ({train.batch_size}) must divide the {rollout_size} samples of a rollout "
+            f"train.batch_size ({train.batch_size}) must divide the {rollout.size} samples of a rollout "
             "(rollout.prompts_per_step x rollout.samples_per_prompt)"
         )
     compares = algorithm.dynamic_sampling is not None

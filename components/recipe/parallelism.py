@@ -1,6 +1,7 @@
 """The recipe's keys for how ranks divide the training, and those of the torch back end."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from pawl.components.recipe.section import Section, key
@@ -20,9 +21,15 @@ class ParallelSettings(Section):
         return self.tensor_parallel * self.context_parallel
 
     @property
-    def ranks_for_experts(self) -> int:
-        """The ranks must also come in groups of this size."""
-        return self.expert_parallel
+    def rank_multiple(self) -> int:
+        """The number of ranks must be a multiple of this."""
+        return math.lcm(self.ranks_per_share, self.expert_parallel)
+
+    @property
+    def degrees(self) -> dict[str, int]:
+        """The keys that divide the ranks, where they are above 1."""
+        names = (field.name for field in fields(self) if field.name.endswith(("_parallel", "replicas")))
+        return {name: getattr(self, name) for name in names if getattr(self, name) > 1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,5 +51,5 @@ class TorchSettings(ParallelSettings):
     compile: bool = key(False, "Run the layers through `torch.compile`.")
 
     @property
-    def ranks_for_experts(self) -> int:
-        return self.expert_parallel * self.replicas
+    def rank_multiple(self) -> int:
+        return super().rank_multiple * self.replicas

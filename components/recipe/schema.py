@@ -69,6 +69,10 @@ class RolloutSettings(Section):
     engine: EngineSettings = key(EngineSettings, "The sampler.")
 
     @property
+    def size(self) -> int:
+        return self.prompts_per_step * self.samples_per_prompt
+
+    @property
     def sampling(self) -> Sampling:
         return Sampling(self.temperature, self.top_k, self.top_p)
 
@@ -192,8 +196,10 @@ class Recipe(Section):
         return round(self.rollout.prompts_per_step * (dynamic.multiplier if dynamic else 1))
 
     @property
+    def update_size(self) -> int:
+        """Samples, or without rollouts rows."""
+        return self.train.batch_size or self.rollout.size
+
+    @property
     def updates_per_step(self) -> int:
-        if not self.on_policy:
-            return 1
-        rollout_size = self.rollout.prompts_per_step * self.rollout.samples_per_prompt
-        return self.train.passes * rollout_size // (self.train.batch_size or rollout_size)
+        return self.train.passes * self.rollout.size // self.update_size if self.on_policy else 1

@@ -75,7 +75,7 @@ def test_merged_model_adapter_and_engine_weights_are_the_policy_and_the_base_is_
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), tmp_path / "adapter")
     for copy in (AutoModelForCausalLM.from_pretrained(tmp_path / "model"), adapted, sent):
         np.testing.assert_allclose(stock_logprobs(copy, samples), policy, atol=1e-4)
-    assert rig.trainer._frozen_copy is None
+    assert rig.trainer._reference is None
 
 
 def test_a_lora_checkpoint_holds_only_adapters_and_goes_on_exactly(tmp_path):

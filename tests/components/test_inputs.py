@@ -59,7 +59,7 @@ def test_a_completion_never_runs_past_max_length(recipe_with, device):
 def test_only_needed_passes_run_and_only_needed_models_load(recipe_with, overrides, passes, device):
     inputs = open_inputs(recipe_with(*overrides))
     assert set(build_algorithm(inputs.recipe).queries) == passes
-    has_copy = build_trainer(inputs.recipe, inputs.model.files, device)._frozen_copy is not None
+    has_copy = build_trainer(inputs.recipe, inputs.model.files, device)._reference is not None
     assert has_copy == (REFERENCE_LOGPROBS in passes)
 
 

@@ -57,6 +57,8 @@ OPTIONS = {
         .advantage.function={folder}/own.py:advantage .loss.function={folder}/own.py:loss
         train.optimizer.name=muon train.optimizer.lr=0.1 train.optimizer.betas=[0.5,0.9] train.optimizer.eps=0.1
         train.optimizer.weight_decay=0.1 train.schedule.warmup=2 train.schedule.decay=linear train.passes=2""",
+    "dr_grpo train.schedule.final_weight_decay=0.5": """
+        train.schedule.final_weight_decay=0.1 train.schedule.weight_decay_shape=cosine""",
     "gspo": ".loss.ratio=token",
     "dr_grpo .kl_coef=0.5": """.kl.estimator=k2 .kl.applied_to=reward .kl.applied_to=advantage .kl.input_clamp=0.01""",
     "dr_grpo .kl_coef=0.5 .kl.clamped_gradient=zero train.passes=2": ".kl.output_clamp=1e-4 .kl.sampler_weighted=true",

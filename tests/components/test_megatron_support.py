@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoConfig
 
 from pawl.components.errors import InputError
-from pawl.components.trainers.megatron.support import FAMILIES, require_support
+from pawl.components.trainers.megatron.support import FAMILIES, require_packages, require_support
 from tests.tiny import SHARING
 
 _TO_TORCH = r".*Set train\.backend\.type=torch"
@@ -16,7 +16,9 @@ _TO_TORCH = r".*Set train\.backend\.type=torch"
 def check(recipe_with):
     def check(family, *overrides, **changes):
         config = AutoConfig.for_model(family, **SHARING[family] | changes)
-        require_support(recipe_with("train.backend.type=megatron", *overrides), config)
+        recipe = recipe_with("train.backend.type=megatron", *overrides)
+        require_support(recipe, recipe.train.backend, config)
+        require_packages(recipe.train.backend)
 
     return check
 
@@ -40,7 +42,7 @@ def test_its_families_pass(check, family):
         ("mixtral", ("train.backend.tensor_parallel=2",), {}, "sequence_parallel must be true"),
         ("llama", ("train.backend.expert_tensor_parallel=2",), {}, "has no experts"),
         ("llama", ("train.backend.tensor_parallel=4", "model.lora={}"), {}, "2 key-value heads"),
-        ("llama", ("train.backend.bucket_size=1000",), {}, "only with overlap"),
+        ("llama", ("train.backend.bucket_size=1000",), {}, "without overlap"),
         ("llama", ("train.backend.fp8=tensorwise",), {}, "bfloat16"),
     ],
 )

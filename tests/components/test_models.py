@@ -10,9 +10,14 @@ from pawl.components.models.distribution import draw, log_distribution
 from pawl.components.models.hardware import choose_dtype, has_native_bfloat16
 from pawl.components.models.language_model import LanguageModel
 from pawl.components.models.token_outputs import token_outputs
+from pawl.components.packing.microbatches import model_input
 from pawl.components.records import Sampling
 from tests.reference import plain_distribution, plain_logprobs, uneven_samples
 from tests.tiny import NOT_SHARING, SHARING, VOCAB_SIZE, tiny_module
+
+
+def outputs_of(model, samples, sampling, wanted):
+    return token_outputs(model, *model.features([model_input(x) for x in samples]), samples, sampling, wanted)
 
 
 @pytest.mark.parametrize("small_pieces", [False, True], ids=["whole", "in blocks and chunks"])
@@ -26,7 +31,7 @@ def test_logprobs_and_gradients_match_plain_transformers(family, small_pieces, d
     samples, sampling = uneven_samples(), Sampling(0.7)
 
     expected = torch.cat([plain_logprobs(plain, s.token_ids, s.loss_mask, sampling) for s in samples])
-    got = token_outputs(model, samples, sampling, ["logprobs"])["logprobs"]
+    got = outputs_of(model, samples, sampling, ["logprobs"])["logprobs"]
     torch.testing.assert_close(got, expected.float(), atol=5e-5, rtol=0)
 
     weights = torch.randn(len(got), device=device)
@@ -40,7 +45,7 @@ def test_shared_tokens_are_computed_once_and_logits_only_where_trained():
     model, samples, rows = LanguageModel(tiny_module()), uneven_samples(), {}
     model.module.model.norm.register_forward_hook(lambda _, inputs, __: rows.update(body=inputs[0].shape[1]))
     model.module.lm_head.register_forward_hook(lambda _, inputs, __: rows.update(head=len(inputs[0])))
-    token_outputs(model, samples, Sampling(), ["logprobs"])
+    outputs_of(model, samples, Sampling(), ["logprobs"])
     assert rows == {
         "body": len({tuple(s.token_ids[:end]) for s in samples for end in range(1, len(s.token_ids))}),
         "head": len({tuple(s.token_ids[:end]) for s in samples for end in np.flatnonzero(s.loss_mask)}),
@@ -50,7 +55,7 @@ def test_shared_tokens_are_computed_once_and_logits_only_where_trained():
 def test_entropy_and_unfiltered_logprobs_ignore_the_filter():
     plain, sample = tiny_module(), uneven_samples()[5]
     wanted = ["logprobs", "unfiltered_logprobs", "entropy"]
-    got = token_outputs(LanguageModel(tiny_module()), [sample], Sampling(0.5, top_k=9), wanted)
+    got = outputs_of(LanguageModel(tiny_module()), [sample], Sampling(0.5, top_k=9), wanted)
     for name, sampling in (("logprobs", Sampling(0.5, top_k=9)), ("unfiltered_logprobs", Sampling(0.5))):
         torch.testing.assert_close(
             got[name], plain_logprobs(plain, sample.token_ids, sample.loss_mask, sampling).float()

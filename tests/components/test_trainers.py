@@ -1,5 +1,6 @@
-"""The contract of a trainer. A new one joins by adding its builder to `TRAINERS`."""
+"""The torch trainer in one process, against plain transformers. `tests/parity.py` holds all others to this one."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -17,12 +18,12 @@ from pawl.components.recipe.algorithms import KlSettings, LossSettings
 from pawl.components.recipe.optimisation import OptimizerSettings
 from pawl.components.records import ADVANTAGES, SAMPLER_LOGPROBS, Annotation, Prompt, Sampling, samples_of
 from pawl.components.rollout import RolloutSpec, roll_out
+from pawl.components.trainers import model_writer
 from pawl.components.trainers.base import LogprobQuery, TrainerSettings
 from pawl.components.trainers.torch_trainer import TorchTrainer
 from tests.reference import plain_logprobs, uneven_samples
 from tests.tiny import EOS, tiny_module
 
-TRAINERS = {"torch": lambda module, settings, dtype: TorchTrainer(LanguageModel(module), settings, dtype, True)}
 LOSS = ClippedLoss(LossSettings(), 0.0, KlSettings())
 ADAM = OptimizerSettings(betas=(0.8, 0.9), eps=1e-3, weight_decay=0.1)
 OPTIMIZERS = {
@@ -35,11 +36,15 @@ OPTIMIZERS = {
 LR = 0.01
 
 
-@pytest.fixture(params=TRAINERS)
-def build(request, device):
+def trainer_of(module, settings, dtype):
+    reference = LanguageModel(copy.deepcopy(module).requires_grad_(False))
+    return TorchTrainer(LanguageModel(module), settings, dtype, reference)
+
+
+@pytest.fixture
+def build(device):
     def build(family="qwen2", dtype=torch.float32, optimizer=ADAM, **settings):
-        settings = TrainerSettings({"policy": optimizer}, **settings)
-        return TRAINERS[request.param](tiny_module(family).to(device), settings, dtype)
+        return trainer_of(tiny_module(family).to(device), TrainerSettings({"policy": optimizer}, **settings), dtype)
 
     return build
 
@@ -89,7 +94,7 @@ def test_an_opening_that_all_microbatches_share_is_computed_once(family, recompu
         return replace(sample, token_ids=token_ids, loss_mask=np.pad(sample.loss_mask, (70, 0)), columns=columns)
 
     samples, plain, module, rows = [*map(after_opening, batch())], tiny_module(family), tiny_module(family), []
-    trainer = TRAINERS["torch"](module.to(device), TrainerSettings({"policy": ADAM}, 1.0, recompute), torch.float32)
+    trainer = trainer_of(module.to(device), TrainerSettings({"policy": ADAM}, 1.0, recompute), torch.float32)
     module.get_input_embeddings().register_forward_hook(lambda _, inputs, __: rows.append(inputs[0].numel()))
     shares = trainer.slow_reason is None
     layout, by_id = lay_out(samples, LOSS, Packing(120, shares), 1), {sample.id: sample for sample in samples}
@@ -184,6 +189,14 @@ def test_the_export_is_the_policy_and_the_reference_is_the_start(build, family, 
             expected = plain_logprobs(module, sample.token_ids, sample.loss_mask, Sampling()).detach()
             np.testing.assert_allclose(columns[role][sample.id][sample.loss_mask], expected, atol=1e-4)
     assert not np.allclose(columns["policy"]["0-0"], columns["reference"]["0-0"], atol=1e-3)
+
+
+def test_a_large_export_is_divided_into_files(build, tmp_path, monkeypatch):
+    monkeypatch.setattr(model_writer, "FILE_BYTES", 20_000)
+    trainer = build("mixtral")
+    trainer.export(tmp_path)
+    assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 3
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), weights(trainer))
 
 
 def test_buckets_are_bounded_and_hold_tied_weights_once(build):

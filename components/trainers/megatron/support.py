@@ -12,14 +12,15 @@ FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 _FIXED_ROTATIONS = ("default", "linear", "llama3", "yarn")  # The others change with the length of the row.
 
 
-def require_support(recipe: Recipe, config: Any) -> None:
+def require_support(recipe: Recipe, backend: MegatronSettings, config: Any) -> None:
     """`config` is transformers' configuration of the policy or of the critic."""
-    backend = recipe.train.backend
-    assert isinstance(backend, MegatronSettings)
     for lacking in _unsupported(recipe, config):
         raise InputError(f"The Megatron back end does not have {lacking}. Set train.backend.type=torch.")
     for conflict in _conflicts(recipe, backend, config):
         raise InputError(f"train.backend.{conflict}")
+
+
+def require_packages(backend: MegatronSettings) -> None:
     if not find_spec("megatron") or not find_spec("megatron.core"):
         raise InputError("train.backend.type: Megatron Core is not installed. Run: pip install 'pawl-rl[megatron]'")
     if backend.fp8 and not find_spec("transformer_engine"):
@@ -51,11 +52,27 @@ def _conflicts(recipe: Recipe, backend: MegatronSettings, config: Any) -> Iterat
     has_experts = bool(getattr(config, "num_local_experts", 0))
     if has_experts and backend.tensor_parallel > 1 and not backend.sequence_parallel:
         yield "sequence_parallel must be true for Megatron to train a mixture of experts with tensor_parallel"
-    if backend.expert_tensor_parallel > 1 and not has_experts:
-        yield "expert_tensor_parallel: the model has no experts"
-    if recipe.model.lora and config.num_key_value_heads % backend.tensor_parallel:
-        yield f"tensor_parallel must divide the {config.num_key_value_heads} key-value heads for model.lora"
-    if backend.bucket_size and not backend.overlap:
-        yield "bucket_size is used only with overlap"
+    for key, count, what in _divided(recipe, backend, config):
+        if (ranks := getattr(backend, key)) > 1 and not count:
+            yield f"{key}: the model has no experts"
+        elif count % ranks:
+            yield f"{key} ({ranks}) must divide the model's {count} {what}"
+    if not backend.layers_by_stage(config.num_hidden_layers):
+        yield (
+            f"pipeline_parallel ({backend.pipeline_parallel}) must divide the model's {config.num_hidden_layers} "
+            "layers, apart from those that first_stage_layers and last_stage_layers take"
+        )
     if backend.fp8 and recipe.model.precision == "float32":
         yield "fp8 needs model.precision=bfloat16"
+
+
+def _divided(recipe: Recipe, backend: MegatronSettings, config: Any) -> Iterator[tuple[str, int, str]]:
+    """Each key, with a number that it must divide and what that counts."""
+    experts = getattr(config, "num_local_experts", 0)
+    yield "tensor_parallel", config.num_attention_heads, "attention heads"
+    if recipe.model.lora or backend.tensor_parallel % config.num_key_value_heads:  # Several ranks may share one.
+        yield "tensor_parallel", config.num_key_value_heads, "key-value heads"
+    yield "tensor_parallel", config.intermediate_size, "features of each MLP"
+    yield "expert_parallel", experts, "experts"
+    width = getattr(config, "moe_intermediate_size", config.intermediate_size)
+    yield "expert_tensor_parallel", width if experts else 0, "features of each expert"

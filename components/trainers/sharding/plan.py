@@ -40,6 +40,8 @@ def make_plan(model: LanguageModel, settings: TorchSettings) -> Plan:
         if settings.expert_parallel > 1:
             raise InputError(f"train.backend.expert_parallel: transformers has no plan for the experts of {kind}")
         expert_styles = {}
+    for name in [name for name, style in expert_styles.items() if style == _EXPERTS]:
+        _require_divisible(settings, "expert_parallel", len(next(parts[name].parameters())), "experts")
     styles = _tensor_styles(module, settings) if degree > 1 else {}
     owners = dict.fromkeys(name.rpartition(".")[0] for name, style in styles.items() if style == "colwise")
     blocks = [name for name in owners if _is_all_divided(name, parts[name], styles)]
@@ -74,18 +76,21 @@ def _tensor_styles(module: Any, settings: TorchSettings) -> dict[str, str]:
     if not styles:
         raise InputError(f"{key}: there is no plan for {module.config.model_type}.{advice}")
     for name, style in styles.items():
-        is_linear, is_column = isinstance(parts[name], nn.Linear), style.startswith("colwise")
         if style not in _STYLES or not isinstance(parts[name], nn.Linear if "wise" in style else nn.Module):
             raise InputError(f"{key}: the plan has {name} as {style}, which Pawl cannot apply to it.{advice}")
-        if (
-            is_linear
-            and "wise" in style
-            and (width := parts[name].weight.shape[not is_column]) % settings.tensor_parallel
-        ):
-            raise InputError(
-                f"train.backend.tensor_parallel ({settings.tensor_parallel}) must divide the {width} features of {name}"
-            )
+        if style == "colwise" and hasattr(module.get_submodule(name.rpartition(".")[0]), "is_causal"):
+            for count, what in (("num_attention_heads", "attention heads"), ("num_key_value_heads", "key-value heads")):
+                heads = getattr(module.config.get_text_config(), count, None) or 0
+                _require_divisible(settings, "tensor_parallel", heads, what)
+        if "wise" in style:
+            width = parts[name].weight.shape[style.startswith("rowwise")]
+            _require_divisible(settings, "tensor_parallel", width, f"features of {name}")
     return styles
+
+
+def _require_divisible(settings: TorchSettings, key: str, count: int, what: str) -> None:
+    if count % (ranks := getattr(settings, key)):
+        raise InputError(f"train.backend.{key} ({ranks}) must divide the model's {count} {what}")
 
 
 def _matched(patterns: dict[str, str], names: list[str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""What the Megatron trainer saves, exports and keeps between calls."""
+"""What a trainer of several ranks saves, exports and keeps between calls."""
 
 from dataclasses import replace
 
@@ -14,24 +14,38 @@ from pawl.components.backends import trainer_settings
 from pawl.components.errors import InputError
 from pawl.components.losses.base import sum_counts
 from pawl.components.losses.likelihood import LikelihoodLoss
+from pawl.components.models.shards import local
 from pawl.components.records import Sampling
 from pawl.components.trainers.base import LogprobQuery
-from tests.parity import Case, assert_same, batch, exported_weights, saved_model, train, update
+from tests.parity import (
+    BF16,
+    LORA,
+    OVERLAP,
+    PP,
+    SP,
+    Case,
+    assert_same,
+    batch,
+    exported_weights,
+    on,
+    saved_model,
+    train,
+    update,
+)
 
-pytestmark = pytest.mark.megatron
-_SP, _PP = "tensor_parallel=2 sequence_parallel=true", "pipeline_parallel=2"
-_LORA, _BF16 = "model.lora.rank=3", "model.precision=bfloat16"
+_EP, _MEGATRON = "expert_parallel=2", "type=megatron"
+_OTHER_OPTIMISERS = "muon", "torch.optim.Adafactor"
 _RATE = {"policy": 0.01}
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    return lambda family="qwen2": saved_model(folder, family, vocab_size=45)
+    return lambda family="qwen2": saved_model(folder, family, vocab_size=46)  # Four ranks do not divide it.
 
 
-def megatron(case, layout=""):
-    return replace(case, layout=f"type=megatron {layout}")
+def _either(torch_layout, megatron_layout):
+    return [*on("torch", (torch_layout,)), *on("megatron", (megatron_layout,))]
 
 
 def weights_of(trainer):
@@ -39,17 +53,18 @@ def weights_of(trainer):
 
 
 @pytest.mark.parametrize(
-    ("scenario", "family", "size", "layout", "overrides"),
+    ("scenario", "family", "overrides", "size", "layout"),
     [
-        ("value_head", "qwen2", 2, "overlap=true bucket_size=2000", (_BF16,)),
-        ("grpo", "mixtral", 2, "expert_parallel=2", (_LORA,)),
-        ("sft", "qwen2", 4, f"{_SP} {_PP}", ()),
+        *on("megatron", ("value_head", "qwen2", (BF16,), 2, OVERLAP), ("grpo", "mixtral", (LORA,), 2, _EP)),
+        *on("megatron", ("sft", "qwen2", (), 4, f"{SP} {PP}")),
+        *on("torch", ("value_head", "mixtral", (BF16,), 4, f"{SP} {_EP}"), ("grpo", "qwen2", (LORA,), 4, SP)),
+        *on("torch", *(("sft", "qwen2", (f"train.optimizer={{name: {x}}}",), 2, "") for x in _OTHER_OPTIMISERS)),
     ],
 )
 def test_under_the_same_layout_it_continues_bit_for_bit(
-    ranks, model, tmp_path, scenario, family, size, layout, overrides
+    ranks, model, tmp_path, scenario, family, overrides, size, layout
 ):
-    case, run = megatron(Case(scenario, model(family), overrides), layout), ranks(size).run
+    case, run = Case(scenario, model(family), overrides, layout), ranks(size).run
     unbroken = run(train, case, (0, 1, 2, 3))[0]
     run(train, case, (0, 1), None, tmp_path)
     continued = run(train, case, (2, 3), tmp_path)[0]
@@ -61,10 +76,15 @@ def test_under_the_same_layout_it_continues_bit_for_bit(
 @pytest.mark.parametrize(
     ("scenario", "family", "overrides", "first", "second"),
     [
-        ("grpo", "qwen2", (), f"type=megatron {_SP}", f"type=megatron {_PP}"),
-        ("value_head", "qwen3_moe", (), "type=megatron expert_parallel=2", "type=megatron expert_tensor_parallel=2"),
-        ("critic", "mixtral", (_LORA,), "type=megatron expert_parallel=2", "type=torch"),
-        ("value_head", "qwen2", (), "type=torch", f"type=megatron {_PP}"),
+        *on("torch", ("grpo", "qwen2", (), SP, "replicas=2"), ("dpo", "qwen2", (LORA,), "", SP)),
+        *on("torch", ("value_head", "qwen3_moe", (), "cpu_offload=true", "expert_parallel=4 tensor_parallel=2")),
+        *on(
+            "megatron",
+            ("grpo", "qwen2", (), f"{_MEGATRON} {SP}", PP),
+            ("value_head", "qwen3_moe", (), f"{_MEGATRON} {_EP}", "expert_tensor_parallel=2"),
+            ("critic", "mixtral", (LORA,), "type=torch", _EP),
+            ("value_head", "qwen2", (), f"type=torch {SP}", PP),
+        ),
     ],
 )
 def test_it_continues_under_another_layout_and_on_the_other_back_end(
@@ -85,41 +105,45 @@ def _failure_of(case, load=None):
     return str(caught.value)
 
 
+@pytest.mark.megatron
 def test_the_state_of_another_optimiser_is_refused(ranks, model, tmp_path):
     train(Case("sft", model(), ("train.optimizer.name=muon",)), save=tmp_path)
-    assert "muon" in ranks(2).run(_failure_of, megatron(Case("sft", model())), tmp_path)[0]
+    assert "muon" in ranks(2).run(_failure_of, Case("sft", model(), (), _MEGATRON), tmp_path)[0]
 
 
-@pytest.mark.parametrize(("damage", "message"), [(None, "lacks some"), (torch.ones(31), "config.json implies")])
-def test_a_folder_with_a_missing_or_misshapen_weight_is_refused(ranks, tmp_path, damage, message):
+@pytest.mark.parametrize("layout", _either("", ""))
+@pytest.mark.parametrize("damage", [None, torch.ones(31)])
+def test_a_folder_with_a_missing_or_misshapen_weight_is_refused(ranks, tmp_path, damage, layout):
     folder = saved_model(tmp_path)
     tensors = load_file(folder / "model.safetensors") | {"model.norm.weight": damage}
     save_file({name: x.clone() for name, x in tensors.items() if x is not None}, folder / "model.safetensors")
-    assert message in ranks(2).run(_failure_of, megatron(Case("sft", folder)))[0]
+    assert "model.norm.weight" in ranks(2).run(_failure_of, Case("sft", folder, (), layout))[0]
 
 
 @pytest.mark.parametrize(
-    ("scenario", "family", "layout", "overrides"),
+    ("scenario", "family", "overrides", "layout"),
     [
-        ("sft", "qwen2", _PP, (_BF16,)),
-        ("sft", "mixtral", f"{_SP} expert_parallel=2", ()),
-        ("sft", "qwen3_moe", "expert_parallel=2", (_LORA, "model.freeze_router=true", _BF16)),
-        ("critic", "llama", "tensor_parallel=2", (_LORA,)),
+        *on("megatron", ("sft", "qwen2", (BF16,), PP), ("sft", "mixtral", (), f"{SP} {_EP}")),
+        *on("megatron", ("sft", "qwen3_moe", (LORA, "model.freeze_router=true", BF16), _EP)),
+        *on("megatron", ("critic", "llama", (LORA,), "tensor_parallel=2")),
+        *on("torch", ("sft", "qwen2", (BF16,), SP), ("sft", "mixtral", (), f"{SP} {_EP}")),
+        *on("torch", ("sft", "qwen3_moe", (LORA,), ""), ("critic", "llama", (LORA,), "tensor_parallel=2")),
     ],
 )
 def test_exports_are_the_checkpoint_and_start_a_run_on_the_other_back_end(
     ranks, model, tmp_path, scenario, family, layout, overrides
 ):
     case, (saved, folder) = Case(scenario, model(family), overrides), (tmp_path / "saved", tmp_path / "model")
-    ranks(2).run(train, megatron(case, layout), (0, 1), None, saved, folder)
-    plain = megatron(replace(case, overrides=tuple(set(overrides) - {_BF16})), layout).trainer(to_train=False)
+    ranks(2).run(train, replace(case, layout=layout), (0, 1), None, saved, folder)
+    plain = replace(case, overrides=tuple(set(overrides) - {BF16}), layout=layout).trainer(to_train=False)
     before = weights_of(plain)
     plain.load(saved, with_optimizer=False)
     expected = weights_of(plain)
     assert max(np.abs(expected[name] - x).max() for name, x in before.items()) > 1e-3
     torch.testing.assert_close(exported_weights(case, folder), expected, atol=1e-7, rtol=0)
-    torch.testing.assert_close(train(Case(scenario, folder), ()).weights, expected, atol=1e-7, rtol=0)
-    if _LORA in overrides:
+    other = Case(scenario, folder, (), "type=torch" if _MEGATRON in layout else _MEGATRON)
+    torch.testing.assert_close(ranks(2).run(train, other, ())[0].weights, expected, atol=1e-7, rtol=0)
+    if LORA in overrides:
         kind = AutoModelForCausalLM if scenario == "sft" else AutoModelForSequenceClassification
         base = kind.from_pretrained(case.model, num_labels=1)
         merged = PeftModel.from_pretrained(base, tmp_path / "model-adapter").merge_and_unload()
@@ -134,21 +158,20 @@ def _interrupted(case, folder):
     writers = {"awake": trainer.snapshot()}
     update(case, trainer, 1)
     trainer.sleep()
-    held = sum(x.untyped_storage().nbytes() for x in trainer._stage.parameters())
     writers["asleep"] = trainer.snapshot()
     trainer.wake()
     update(case, trainer, 2)
     for name, write in writers.items():
         (folder / name).mkdir(exist_ok=True)
         write(folder / name)
-    return held, weights_of(trainer)
+    return weights_of(trainer)
 
 
-@pytest.mark.parametrize("overrides", [(), (_BF16,)])
-def test_sleep_frees_the_weights_and_a_snapshot_keeps_its_moment(ranks, model, tmp_path, overrides):
-    case, run = megatron(Case("grpo", model(), overrides), "overlap=true"), ranks(2).run
-    held, weights = run(_interrupted, case, tmp_path)[0]
-    assert held == 0
+@pytest.mark.parametrize("overrides", [(), (BF16,)])
+@pytest.mark.parametrize("layout", _either(SP, "overlap=true"))
+def test_sleep_changes_nothing_and_a_snapshot_keeps_its_moment(ranks, model, tmp_path, overrides, layout):
+    case, run = Case("grpo", model(), overrides, layout), ranks(2).run
+    weights = run(_interrupted, case, tmp_path)[0]
     np.testing.assert_equal(weights, run(train, case, (0, 1, 2))[0].weights)
     np.testing.assert_equal(weights, run(train, case, (1, 2), tmp_path / "awake")[0].weights)
     np.testing.assert_equal(weights, run(train, case, (2,), tmp_path / "asleep")[0].weights)
@@ -166,8 +189,9 @@ def _after_a_bad_gradient(case):
     return applied, weights_of(trainer)
 
 
-def test_a_gradient_that_is_not_finite_on_one_rank_changes_nothing_on_any(ranks, model):
-    case = megatron(Case("sft", model()), "overlap=true")
+@pytest.mark.parametrize("layout", _either("replicas=2", "overlap=true"))
+def test_a_gradient_that_is_not_finite_on_one_rank_changes_nothing_on_any(ranks, model, layout):
+    case = Case("sft", model(), (), layout)
     (first, weights), (second, _) = ranks(2).run(_after_a_bad_gradient, case)
     assert (first, second) == (False, False)
     np.testing.assert_equal(weights, ranks(2).run(train, case, (0,))[0].weights)
@@ -182,9 +206,10 @@ def _without_the_critic(case):
     return norm, trainer.logprobs([samples], LogprobQuery("critic", Sampling(), "values"))
 
 
-def test_the_policy_can_learn_while_its_value_head_rests(ranks, model):
+@pytest.mark.parametrize("layout", _either("", "overlap=true"))
+def test_the_policy_can_learn_while_its_value_head_rests(ranks, model, layout):
     case = Case("value_head", model())
-    got = ranks(2).run(_without_the_critic, megatron(case, "overlap=true"))[0]
+    got = ranks(2).run(_without_the_critic, replace(case, layout=layout))[0]
     torch.testing.assert_close(got, _without_the_critic(case), atol=1e-4, rtol=0, check_dtype=False)
 
 
@@ -197,8 +222,9 @@ def _decayed(case):
     return before, weights_of(trainer)
 
 
-def test_a_new_weight_decay_reaches_every_weight_at_once(ranks, model):
-    before, after = ranks(2).run(_decayed, megatron(Case("sft", model("qwen3_moe")), "expert_parallel=2"))[0]
+@pytest.mark.parametrize("layout", _either(_EP, _EP))
+def test_a_new_weight_decay_reaches_every_weight_at_once(ranks, model, layout):
+    before, after = ranks(2).run(_decayed, Case("sft", model("qwen3_moe"), (), layout))[0]
     torch.testing.assert_close(after, {name: x * 0.98 * 0.95 for name, x in before.items()})
 
 
@@ -209,23 +235,42 @@ def _asked(case):
     return trainer.evaluate(microbatches, loss, sum_counts(loss, samples), Sampling()).loss, columns
 
 
-def test_every_stage_gets_the_logprobs_and_the_held_out_loss(ranks, model):
+@pytest.mark.parametrize("layout", _either("context_parallel=2", PP))
+def test_every_rank_of_a_share_gets_the_logprobs_and_the_held_out_loss(ranks, model, layout):
     case = Case("sft", model())
-    for got in ranks(2).run(_asked, megatron(case, _PP)):
+    for got in ranks(2).run(_asked, replace(case, layout=layout)):
         torch.testing.assert_close(got, _asked(case), atol=1e-4, rtol=0, check_dtype=False)
 
 
 def _held(case):
-    """The numbers of this rank's weights, and of its master weights."""
+    """The bytes of this rank's weights, awake and asleep, and the numbers that it saves."""
+
+    def stored_bytes():
+        parts = (local(x).untyped_storage() for x in model.parameters())
+        return sum({part.data_ptr(): part.nbytes() for part in parts}.values())
+
     trainer = case.trainer()
-    weights, shards = trainer._stage.parameters(), trainer._optimizer.shards
-    return sum(x.numel() for x in weights), sum(shard.master.numel() for shard in shards)
+    model = trainer._stage if _MEGATRON in case.layout else trainer._model
+    update(case, trainer, 0)
+    awake, saved = (
+        stored_bytes(),
+        sum(x.numel() for part in trainer.snapshot().__self__._waiting for x in part.values()),
+    )
+    trainer.sleep()
+    return awake, stored_bytes(), saved
 
 
-@pytest.mark.parametrize(("layout", "weights"), [("", 1.0), (_PP, 0.51), (f"{_SP} expert_parallel=2", 0.52)])
-def test_a_rank_holds_only_its_part(ranks, model, layout, weights):
+@pytest.mark.parametrize(
+    ("share", "layout"),
+    [
+        *on("megatron", (1.0, ""), (0.5, PP), (0.5, f"{SP} {_EP}")),
+        *on("torch", (0.5, ""), (1.0, "replicas=2"), (0.5, f"{SP} {_EP}")),
+    ],
+)
+def test_a_rank_holds_only_its_part_and_each_number_is_saved_once(ranks, model, share, layout):
     case = Case("sft", model("mixtral"))
     whole = sum(x.size for x in train(case, ()).weights.values())
-    for own, masters in ranks(2).run(_held, megatron(case, layout)):
-        assert own <= weights * whole
-        assert masters <= 0.52 * whole
+    awake, asleep, saved = zip(*ranks(2).run(_held, replace(case, layout=layout)), strict=True)
+    assert awake == pytest.approx([share * 4 * whole] * 2, rel=0.05)
+    assert sum(saved) == pytest.approx(3 * whole, rel=0.01)
+    assert _MEGATRON not in layout or asleep == (0, 0)  # The torch back end's are on the host already.

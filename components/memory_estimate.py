@@ -114,7 +114,7 @@ def _megatron_state(backend: MegatronSettings, module: Any, ranks: int, width: i
 
 
 def _kept_per_token(recipe: Recipe, module: Any, width: int) -> float:
-    """For the backward pass. A pipeline's first stage holds a microbatch for each stage, and so as much as all layers."""
+    """For the backward pass. A first stage holds a microbatch for each stage, and so as much as all layers."""
     backend, config, layers = recipe.train.backend, module.config.get_text_config(), len(layers_of(module))
     hidden, (queries, keys) = config.hidden_size, _attention_widths(config)
     tensor, sequence = backend.tensor_parallel, backend.tensor_parallel if backend.sequence_parallel else 1

@@ -100,7 +100,8 @@ def batch(case, number):
             | {SAMPLER_LOGPROBS: sample.spread(-3)},
             grade=Grade(index % 2),
         )
-        for index, sample in enumerate(uneven_samples(number + 1, 1 if number == 1 else 12 // size + 1, size))
+        for index, sample in enumerate(uneven_samples(number + 1, 12 // size + 1, size))
+        if number != 1 or sample.group_id == 1
     ]
 
 

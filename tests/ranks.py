@@ -6,7 +6,7 @@ import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 
-SECONDS = 300
+SECONDS = 200
 
 
 class RankGroup:

@@ -156,10 +156,11 @@ class LanguageModel(torch.nn.Module):
         """Padding comes after a sequence, where a causal model does not look, so there is no mask."""
         if _follows_longest_row(self._config):
             spare = int(largest(self.indices([len(sequences)]), self.division.lockstep)) - len(sequences)
-            return torch.cat([self._own_forward(self.indices(x)[None])[0] for x in [*sequences, *[[0]] * spare]])
+            rows = [*sequences, *np.zeros((spare, 1), dtype=np.int64)]
+            return torch.cat([self._own_forward(self.indices(row)[None])[0] for row in rows])
         lengths = np.array([len(sequence) for sequence in sequences])
         width = padded_width(lengths.max(), math.lcm(WIDTH_MULTIPLE, self.division.multiple))
-        width = min(width, getattr(self._config, "max_position_embeddings", None) or np.inf)
+        width = min(width, getattr(self._config, "max_position_embeddings", None) or width)
         is_real = np.arange(max(width, lengths.max())) < lengths[:, None]
         padded = np.zeros(is_real.shape, dtype=np.int64)
         padded[is_real] = np.concatenate(sequences)

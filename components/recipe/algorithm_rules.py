@@ -72,12 +72,8 @@ def _idle_keys(recipe: Recipe) -> Iterator[_Idle]:
     backend, prefix = recipe.train.backend, "train.backend."
     yield backend.tensor_parallel == 1, prefix, "sequence_parallel plan", "without tensor_parallel"
     if backend.type == "megatron":
-        yield (
-            backend.pipeline_parallel == 1,
-            prefix,
-            "first_stage_layers last_stage_layers",
-            "without pipeline_parallel",
-        )
+        uneven = "first_stage_layers last_stage_layers"
+        yield backend.pipeline_parallel == 1, prefix, uneven, "without pipeline_parallel"
         yield not backend.overlap, prefix, "bucket_size", "without overlap"
     if not isinstance(algorithm, OnPolicySettings):
         reason = f"with algorithm.type {algorithm.type}, which samples nothing"

@@ -25,9 +25,8 @@ class MegatronSettings(ParallelSettings):
 
     @property
     def rank_multiple(self) -> int:
-        return math.lcm(
-            self.ranks_per_share, self.expert_parallel * self.expert_tensor_parallel * self.pipeline_parallel
-        )
+        for_experts = self.expert_parallel * self.expert_tensor_parallel * self.pipeline_parallel
+        return math.lcm(self.ranks_per_share, for_experts)
 
     def layers_by_stage(self, layers: int) -> list[int] | None:
         """None if the stages of no stated size cannot share the rest equally."""

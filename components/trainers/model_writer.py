@@ -48,7 +48,7 @@ def _as_on_disk(module: Any, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[
 
 def _lay_out_files(folder: Path, buckets: list[dict[str, Tensor]]) -> dict[str, tuple[Path, int]]:
     """Write the headers, as safetensors itself writes only from memory. Returns where each tensor's bytes go."""
-    places = {}
+    places: dict[str, tuple[Path, int]] = {}
     for number, bucket in enumerate(buckets, 1):
         path = folder / f"model{f'-{number:05d}-of-{len(buckets):05d}' if len(buckets) > 1 else ''}.safetensors"
         entries: dict[str, Any] = {}

@@ -123,15 +123,15 @@ def _read_state(stored: StoredSnapshot, key: str, parameter: Tensor) -> Tensor:
     return state
 
 
-def check_optimizer(settings: OptimizerSettings, key: str) -> None:
-    """Take a step with it on one small matrix, so that a fault shows before any resource is taken."""
-    weight = Parameter(torch.ones(2, 2))
-    weight.grad = torch.ones(2, 2)
+def check_optimizer(settings: OptimizerSettings, key: str, matrix: Tensor | None = None) -> None:
+    """Take a step with it on one small matrix, which may be sharded, so that a fault shows before any work is done."""
+    weight = Parameter(torch.ones(2, 2) if matrix is None else matrix)
+    weight.grad, where = torch.ones_like(weight), "" if matrix is None else " on sharded weights"
     try:
         optimizer = Optimizer({"weight": weight}, settings, ["weight"])
         optimizer.step(settings.lr)
     except Exception as error:
-        raise InputError(f"{key}: {settings.name} cannot be built or take a step ({brief(error)})") from None
+        raise InputError(f"{key}: {settings.name} cannot be built or take a step{where} ({brief(error)})") from None
     try:
         list(optimizer.state())
     except TypeError as error:

@@ -15,6 +15,7 @@ from pawl.components.recipe.parallelism import TorchSettings
 from pawl.components.recipe.schema import ModelSettings
 from pawl.components.trainers.base import TrainerSettings
 from pawl.components.trainers.kernels import compile_layers, use_fp8, without_fp8
+from pawl.components.trainers.optimizer import check_optimizer
 from pawl.components.trainers.sharding.loading import load_shards
 from pawl.components.trainers.sharding.plan import Plan, make_plan, require_fast_path
 from pawl.components.trainers.sharding.team import ShardedTeam
@@ -40,6 +41,10 @@ def build_torch_trainer(
     blueprint: Blueprint, settings: TrainerSettings, dtype: torch.dtype, with_reference: bool, is_sharded: bool
 ) -> TorchTrainer:
     team, reference = ShardedTeam(blueprint.backend, blueprint.device, dtype) if is_sharded else None, None
+    for role, optimizer in settings.optimizers.items():
+        if team and optimizer.name != "adamw":
+            key = "train.optimizer" if role == "policy" else "algorithm.critic.optimizer"
+            check_optimizer(optimizer, key, team.sharded(torch.ones(4, 4)))
     model, adapter = _load(blueprint, team, value_head=len(settings.optimizers) > 1)
     if with_reference and adapter is None:  # Built the same way, so that the divergence starts at 0.
         reference, _ = _load(blueprint, team)

@@ -34,7 +34,7 @@ from tests.parity import (
 )
 
 _EP, _MEGATRON = "expert_parallel=2", "type=megatron"
-_OTHER_OPTIMISERS = "muon", "torch.optim.Adafactor"
+_OTHER_OPTIMISERS = "muon", "torch.optim.NAdam"
 _RATE = {"policy": 0.01}
 
 
@@ -111,8 +111,14 @@ def test_the_state_of_another_optimiser_is_refused(ranks, model, tmp_path):
     assert "muon" in ranks(2).run(_failure_of, Case("sft", model(), (), _MEGATRON), tmp_path)[0]
 
 
+@pytest.mark.parallel
+def test_an_optimiser_that_cannot_step_sharded_weights_is_refused(ranks, model):
+    case = Case("sft", model(), ("train.optimizer={name: torch.optim.Adafactor}",))
+    assert "on sharded weights" in ranks(2).run(_failure_of, case)[0]
+
+
 @pytest.mark.parametrize("layout", _either("", ""))
-@pytest.mark.parametrize("damage", [None, torch.ones(31)])
+@pytest.mark.parametrize("damage", [None, torch.ones(31), torch.ones(33)])
 def test_a_folder_with_a_missing_or_misshapen_weight_is_refused(ranks, tmp_path, damage, layout):
     folder = saved_model(tmp_path)
     tensors = load_file(folder / "model.safetensors") | {"model.norm.weight": damage}
@@ -242,8 +248,8 @@ def test_every_rank_of_a_share_gets_the_logprobs_and_the_held_out_loss(ranks, mo
         torch.testing.assert_close(got, _asked(case), atol=1e-4, rtol=0, check_dtype=False)
 
 
-def _held(case):
-    """The bytes of this rank's weights, awake and asleep, and the numbers that it saves."""
+def _held(case, folder):
+    """The bytes of this rank's weights, awake and asleep. It also saves."""
 
     def stored_bytes():
         parts = (local(x).untyped_storage() for x in model.parameters())
@@ -252,12 +258,10 @@ def _held(case):
     trainer = case.trainer()
     model = trainer._stage if _MEGATRON in case.layout else trainer._model
     update(case, trainer, 0)
-    awake, saved = (
-        stored_bytes(),
-        sum(x.numel() for part in trainer.snapshot().__self__._waiting for x in part.values()),
-    )
+    trainer.snapshot()(folder)
+    awake = stored_bytes()
     trainer.sleep()
-    return awake, stored_bytes(), saved
+    return awake, stored_bytes()
 
 
 @pytest.mark.parametrize(
@@ -267,10 +271,11 @@ def _held(case):
         *on("torch", (0.5, ""), (1.0, "replicas=2"), (0.5, f"{SP} {_EP}")),
     ],
 )
-def test_a_rank_holds_only_its_part_and_each_number_is_saved_once(ranks, model, share, layout):
+def test_a_rank_holds_only_its_part_and_each_number_is_saved_once(ranks, model, tmp_path, share, layout):
     case = Case("sft", model("mixtral"))
     whole = sum(x.size for x in train(case, ()).weights.values())
-    awake, asleep, saved = zip(*ranks(2).run(_held, replace(case, layout=layout)), strict=True)
+    awake, asleep = zip(*ranks(2).run(_held, replace(case, layout=layout), tmp_path), strict=True)
     assert awake == pytest.approx([share * 4 * whole] * 2, rel=0.05)
+    saved = (x.numel() for path in tmp_path.glob("*.safetensors") for x in load_file(path).values())
     assert sum(saved) == pytest.approx(3 * whole, rel=0.01)
     assert _MEGATRON not in layout or asleep == (0, 0)  # The torch back end's are on the host already.

@@ -94,7 +94,6 @@ OPTIONS = [
         ("grpo", SPARSE, (LORA, f"model.lora.target_modules={_ATTENTION}"), 2, _EP),
         ("grpo", {"family": "llama", "num_key_value_heads": 1}, (), 2, f"tensor_parallel=2 {_MLP_PLAN}"),
         ("sft", DENSE, ("train.optimizer={name: torch.optim.SGD, options: {momentum: 0.9}}",), 4, SP),
-        ("sft", DENSE, ("train.optimizer={name: torch.optim.Adafactor}",), 2, ""),
         ("sft", DENSE, (_RECOMPUTE,), 2, "compile=true"),
     ),
 ]
@@ -156,12 +155,9 @@ def test_an_option_does_what_it_does_in_one_process(compare, models, scenario, m
 
 @pytest.mark.parametrize("layout", on("torch", ("",), (SP,)))
 def test_muon_orthogonalises_whole_matrices(compare, models, layout):
-    """It does so in bfloat16, hence the tolerance. A step is 0.01."""
-    compare(
-        2,
-        Case("sft", saved_model(models, **DENSE), ("train.optimizer={name: muon, lr: 0.01}",), layout),
-        tolerance=2e-2,
-    )
+    """It does so in bfloat16, which magnifies rounding."""
+    case = Case("sft", saved_model(models, **DENSE), ("train.optimizer.name=muon",), layout)
+    compare(2, case, tolerance=2e-3)
 
 
 @pytest.mark.parametrize(

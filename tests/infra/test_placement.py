@@ -21,6 +21,15 @@ def plan(recipe_with):
         ([GPU_NODE], "resources.gpus_per_node=0", [0], [0], {"CPU": 96}),
         ([GPU_NODE], "resources.colocate=false", [0, 1], [2, 3], {"CPU": 8, "GPU": 1}),
         ([GPU_NODE], "resources.colocate=false rollout.engine.replicas=1", [0, 1, 2], [3], {"CPU": 8, "GPU": 1}),
+        ([LAPTOP], "train.backend.tensor_parallel=2", [0, 1], [0], {"CPU": 2}),
+        ([Hardware(96, 3)], "", [0, 1, 2], [0, 1, 2], {"CPU": 8, "GPU": 1}),
+        (
+            [Hardware(96, 5)],
+            "resources.colocate=false train.backend.replicas=2",
+            [0, 1],
+            [2, 3, 4],
+            {"CPU": 8, "GPU": 1},
+        ),
         ([GPU_NODE] * 2, "resources.nodes=2 resources.gpus_per_node=1", [0, 1], [0, 1], {"CPU": 8, "GPU": 1}),
     ],
 )
@@ -35,7 +44,7 @@ def test_workers_take_gpus_if_there_are_some(plan, nodes, overrides, trainers, e
     [
         ("resources.nodes=2", "RAY_ADDRESS"),
         ("resources.gpus_per_node=8", "only 4"),
-        ("train.backend.workers=5", "need 5 GPUs"),
+        ("train.backend.workers=8", "need 8 GPUs"),
         ("resources.gpus_per_node=1 resources.colocate=false", "need 2 GPUs"),
     ],
 )

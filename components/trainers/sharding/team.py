@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from pawl.components.models.division import Division, largest, summed
 from pawl.components.models.language_model import LanguageModel
@@ -65,6 +65,11 @@ class ShardedTeam(Team):
                 lockstep=dist.group.WORLD,
             ),
         )
+
+    def sharded(self, whole: Tensor) -> Tensor:
+        """Its rows divided over the ranks, as a weight's are."""
+        mesh = self._mesh.weights
+        return distribute_tensor(whole, mesh, [*[Replicate()] * (mesh.ndim - 1), Shard(0)])
 
     def rounds(self, model: Any, microbatches: Microbatches) -> Iterator[Sequence[Sample]]:
         count = int(largest(torch.tensor(len(microbatches), device=self._device), dist.group.WORLD))

@@ -7,6 +7,7 @@ from typing import Any
 from torch.nn import Parameter
 
 from pawl.components.algorithm import build_algorithm
+from pawl.components.backends import needs_process_group
 from pawl.components.models.language_model import LanguageModel
 from pawl.components.models.structure import layers_of
 from pawl.components.models.token_outputs import LOGITS_PER_CHUNK
@@ -53,7 +54,7 @@ def trainer_memory(recipe: Recipe, model: LanguageModel, role: Role, ranks: int,
     if role == "policy" and not recipe.model.lora and "reference" in build_algorithm(recipe).models:
         state["reference"] = state["weights"]
     tokens = max(recipe.train.microbatch_tokens, longest) / backend.context_parallel
-    parts = state | {"activations": tokens * _kept_per_token(recipe, model.module, device.width)}
+    parts = state | {"activations": tokens * _kept_per_token(recipe, model.module, ranks, device.width)}
     if not hasattr(model.module, "score"):
         logits = min(tokens * model.vocab_size / backend.tensor_parallel, LOGITS_PER_CHUNK[device.kind])
         parts["logits"] = logits * _FLOAT32 * _COPIES_OF_LOGITS
@@ -75,7 +76,7 @@ def _torch_state(backend: TorchSettings, module: Any, ranks: int, device: Device
     shards, tensor, layers = ranks / backend.replicas, backend.tensor_parallel, layers_of(module)
     whole, trained = (_Counts.of(module.named_parameters(), only).over(shards, shards) for only in (False, True))
     resting: Parts = {"weights": whole * _FLOAT32, "gradients": trained * _FLOAT32, "optimiser": trained * _ADAM}
-    if ranks == 1 and not backend.cpu_offload:  # Autocast keeps a copy of each weight for the backward pass.
+    if not needs_process_group(backend, ranks):  # Autocast keeps a copy of each weight for the backward pass.
         return resting | {"working copies": whole * device.width * (device.width < _FLOAT32)}
     within = {id(x) for layer in layers for x in layer.parameters()}
     outside = [(name, x) for name, x in module.named_parameters() if id(x) not in within]
@@ -113,18 +114,20 @@ def _megatron_state(backend: MegatronSettings, module: Any, ranks: int, width: i
     return max(map(of_stage, stages), key=lambda parts: sum(parts.values()))
 
 
-def _kept_per_token(recipe: Recipe, module: Any, width: int) -> float:
+def _kept_per_token(recipe: Recipe, module: Any, ranks: int, width: int) -> float:
     """For the backward pass. A first stage holds a microbatch for each stage, and so as much as all layers."""
     backend, config, layers = recipe.train.backend, module.config.get_text_config(), len(layers_of(module))
     hidden, (queries, keys) = config.hidden_size, _attention_widths(config)
     tensor, sequence = backend.tensor_parallel, backend.tensor_parallel if backend.sequence_parallel else 1
     features = getattr(config, "intermediate_size", None) or 4 * hidden
     if chosen := getattr(config, "num_experts_per_tok", None):
-        mlp = chosen * (4 * getattr(config, "moe_intermediate_size", features) + 2 * hidden) / sequence
+        numbers = chosen * (4 * getattr(config, "moe_intermediate_size", features) + 3 * hidden) / sequence
+        mlp = numbers * (width if needs_process_group(backend, ranks) else _FLOAT32)  # Autocast passes experts by.
     else:
-        mlp = 4 * features / tensor
-    norms = 2 * hidden * (2 * _FLOAT32 + width) / sequence
-    layer = norms + width * (mlp + (3 * queries + 4 * keys) / tensor)
+        mlp = 4 * features * width / tensor
+    has_head_norms = any(name.endswith("q_norm") for name, _ in module.named_modules())
+    attention = ((3 * queries + 4 * keys) * width + has_head_norms * (queries + keys) * (_FLOAT32 + width)) / tensor
+    layer = 2 * hidden * (2 * _FLOAT32 + width) / sequence + attention + mlp
     if recipe.train.activation_checkpointing:
         return layers * hidden * _FLOAT32 / sequence + 2 * layer
     return layers * layer

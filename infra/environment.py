@@ -1,5 +1,6 @@
 """The process environment: where services keep their state, and that nothing phones home."""
 
+import logging
 import os
 
 NO_TELEMETRY = {
@@ -29,6 +30,7 @@ _DEFAULTS = {
 def prepare_environment() -> None:
     """Call before importing Prefect, Ray, MLflow or the Hub client, which read their settings on import."""
     os.environ.update(NO_TELEMETRY)
+    quieten_imports()
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     if os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"):  # Alone, Ray would ignore them.
@@ -36,3 +38,13 @@ def prepare_environment() -> None:
     bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     if "127.0.0.1" not in bypassed and bypassed != "*":
         os.environ["no_proxy"] = f"{bypassed},127.0.0.1".lstrip(",")
+
+
+def quieten_imports() -> None:
+    """transformers imports torchao wherever it is installed, and that complains of kernels that Pawl does not use."""
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(_is_of_interest)
+
+
+def _is_of_interest(record: logging.LogRecord) -> bool:
+    return not any(text in record.getMessage() for text in ("Failed to load", "is an Enum subclass"))

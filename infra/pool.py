@@ -16,7 +16,7 @@ from pawl.components.errors import OutOfMemoryError, PawlError, WorkerLostError
 from pawl.components.relocation import as_variables
 from pawl.components.storage import locks
 from pawl.infra import memory
-from pawl.infra.environment import NO_TELEMETRY
+from pawl.infra.environment import NO_TELEMETRY, quieten_imports
 from pawl.infra.stop import Stop
 from pawl.infra.workers import meeting
 
@@ -38,6 +38,7 @@ class Host:
 
     def __init__(self, presence_lock: Path, places: dict[str, Path], working_folder: Path, names_node: bool) -> None:
         os.environ.update(NO_TELEMETRY | as_variables(places))
+        quieten_imports()
         with contextlib.suppress(OSError):  # If the recipe names anything in it, it has been shipped.
             os.chdir(working_folder)
         self._names_node = names_node

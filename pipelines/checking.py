@@ -34,11 +34,12 @@ def check(
     `recipe_only` opens no model or data, and `layout_only` only the models' settings. Neither looks at this machine.
     """
     resolved = resolve_recipe(recipe, overrides)
-    result, placement = {"recipe": as_mapping(resolved)}, plan_placement(resolved, stated_hardware(resolved.resources))
-    if recipe_only:
-        return result
+    result = {"recipe": as_mapping(resolved)}
     prepare_environment()
-    if layout_only:
+    if recipe_only or layout_only:
+        placement = plan_placement(resolved, stated_hardware(resolved.resources))
+        if recipe_only:
+            return result
         files, longest = _settings_of_models(resolved)
         return result | {"layout": describe_layout(resolved, files, placement, longest)}
     inputs = checked_inputs(resolved)

@@ -31,7 +31,7 @@ def test_check_counts_rows_and_tokens(recipe, capsys):
 
 
 def test_recipe_only_opens_nothing(recipe):
-    assert main(["check", recipe, "--recipe-only", "model.name=./absent", "resources.gpus_per_node=512"]) == 0
+    assert main(["check", recipe, "--recipe-only", "model.name=./absent", "resources.gpus_per_node=32"]) == 0
 
 
 @pytest.mark.parametrize("command", ["check", "train"])

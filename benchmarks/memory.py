@@ -13,7 +13,6 @@ from pawl.components.algorithm import build_algorithm
 from pawl.components.dry_build import dry_build
 from pawl.components.losses.base import sum_counts
 from pawl.components.memory_estimate import Device, trainer_memory
-from pawl.components.models.files import ModelFiles
 from pawl.components.models.hardware import return_freed_memory
 from pawl.components.records import Sample
 from tests.parity import PP, SP, Case, saved_model
@@ -82,7 +81,7 @@ def main() -> None:
                 group = RankGroup(ranks, Path(folder))
                 peaks = np.max(group.run(_measure, Case("sft", tiny, (), layout), case, Path(folder)), 0).tolist()
                 group.close()
-            blank = dry_build(case.recipe(), ModelFiles(str(model), model, None, True), "policy")
+            blank = dry_build(case.recipe(), case.files, "policy")
             parts = trainer_memory(case.recipe(), blank, "policy", ranks, Device("cpu", 4), _TOKENS)
             sizes = (f"{size / 1e9:.2f}" for size in (*peaks[:2], sum(parts.values()), peaks[2]))
             print(f"| {ranks} | `{layout}` | {' | '.join(sizes)} |", flush=True)

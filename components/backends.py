@@ -39,7 +39,7 @@ def build_trainer(
     from pawl.components.trainers.torch_building import Blueprint, build_torch_trainer
 
     backend, settings = recipe.train.backend, trainer_settings(recipe, role)
-    if not to_train:  # A back end or a named optimiser may not be installed where a model is only scored or exported.
+    if not to_train:  # A back end or a named optimiser may not be installed where a model is only scored.
         backend, settings = TorchSettings(), TrainerSettings(dict.fromkeys(settings.optimizers, OptimizerSettings()))
     with_reference = to_train and role == "policy" and "reference" in build_algorithm(recipe).models
     kind, dtype = model_kind(recipe, role), choose_dtype(recipe.model.precision, device)

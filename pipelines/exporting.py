@@ -10,6 +10,7 @@ from pawl.components.export import complete_model_folder
 from pawl.components.model_card import model_card
 from pawl.components.models.files import inspect_model, model_digest
 from pawl.components.recipe.load import load_recipe
+from pawl.components.recipe.parallelism import TorchSettings
 from pawl.components.storage import files
 from pawl.components.storage.branching import as_ranges, stored_recipe
 from pawl.components.storage.run_directory import RunDirectory
@@ -79,15 +80,14 @@ def model_folder(directory: RunDirectory, step: int, overrides: Sequence[str], s
     import torch
     from transformers.utils import logging
 
-    from pawl.components.backends import build_trainer
+    from pawl.components.backends import model_kind
+    from pawl.components.trainers.checkpoint_export import export_checkpoint
+    from pawl.components.trainers.torch_building import Blueprint
 
     logging.disable_progress_bar()
-    trainer = build_trainer(recipe, model.files, torch.device("cpu"), to_train=False)
-    trainer.load(directory.checkpoints.path(step), with_optimizer=False)
-    trainer.export(scratch)
+    blueprint = Blueprint(model_kind(recipe, "policy"), model.files, recipe.model, TorchSettings(), torch.device("cpu"))
+    export_checkpoint(blueprint, directory.checkpoints.path(step), scratch)
     complete_model_folder(scratch, recipe, model)
-    if recipe.model.lora:
-        trainer.export_adapter(scratch / "adapter")
     return scratch
 
 

@@ -65,9 +65,12 @@ class Case:
         overrides = [f"train.optimizer={_ADAM}", *SCENARIOS[self.scenario][0].split("|"), *self.overrides]
         return load_recipe(base, overrides + [f"train.backend.{word}" for word in self.layout.split()])
 
+    @property
+    def files(self):
+        return ModelFiles(str(self.model), self.model, None, True)
+
     def trainer(self, **options):
-        files = ModelFiles(str(self.model), self.model, None, True)
-        return build_trainer(self.recipe(), files, torch.device("cpu"), self.role, **options)
+        return build_trainer(self.recipe(), self.files, torch.device("cpu"), self.role, **options)
 
 
 @dataclass

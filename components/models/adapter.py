@@ -1,7 +1,7 @@
 """LoRA through peft. The adapters are put into the model in place, so every pass of it goes through them."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ class Adapter:
     def __init__(self, module: Any, settings: LoraSettings, files: ModelFiles) -> None:
         """A classifier's head is trained whole and saved with the adapter.
 
-        On the meta device, call `initialise` once the module has weights.
+        On the meta device, call `initialise` once the module has weights, or `restore` without them.
         """
         self._slots = weight_slots(module)
         embeddings = {id(x.weight) for x in (module.get_input_embeddings(), module.get_output_embeddings()) if x}
@@ -72,6 +72,14 @@ class Adapter:
             local(up).zero_()
         for name, copy in self._copies.items():
             local(copy.tensor).copy_(local(self._slots[name].tensor))
+
+    def restore(self, trained: Mapping[str, Tensor]) -> None:
+        """Whole, by their names in the module. The others, such as a frozen router's, change nothing."""
+        module = self._peft.get_base_model()
+        for name, blank in [(name, x) for name, x in module.named_parameters() if f".{_NAME}." in name]:
+            path, _, attribute = name.rpartition(".")
+            values = trained[name] if name in trained else torch.zeros(blank.shape)
+            setattr(module.get_submodule(path), attribute, torch.nn.Parameter(values, blank.requires_grad))
 
     def disabled(self) -> AbstractContextManager[None]:
         """Within it the model is the frozen base."""

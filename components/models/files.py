@@ -196,4 +196,6 @@ def load_config(files: ModelFiles, settings: ModelSettings) -> Any:
     is_custom = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
     if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_custom:
         raise InputError(f"model.name: {files.name} is a {config.model_type} model, not a causal language model")
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"model.name: {files.name} is quantised. Name the model that it was made from.")
     return config.get_text_config()

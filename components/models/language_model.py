@@ -7,12 +7,14 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
+from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from pawl.components.errors import InputError, brief
 from pawl.components.models.attention import IMPLEMENTATION, Attention
 from pawl.components.models.division import Division, largest
+from pawl.components.models.files import weight_files
 from pawl.components.models.hardware import return_freed_memory
 from pawl.components.models.slots import weight_slots
 from pawl.components.models.tree_attention import KeysAndValues, TreeAttention
@@ -60,13 +62,21 @@ class LanguageModel(torch.nn.Module):
 
     @classmethod
     def blank(cls, folder: Path, trust_remote_code: bool = False) -> Self:
-        """In float32, with its parameters on the meta device. Only the folder's settings are read."""
+        """In float32, with its parameters on the meta device. The folder need not have the weights."""
         from accelerate import init_empty_weights
 
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code, **cls.config_changes)
-        with init_empty_weights(include_buffers=False):
-            module = cls.auto_class.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
-        module.tie_weights()
+
+        def build() -> Any:
+            with init_empty_weights(include_buffers=False):
+                module = cls.auto_class.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+            module.tie_weights()
+            return module
+
+        module = build()
+        if any(_stored_apart(folder, slot.names) for slot in weight_slots(module).values() if len(slot.names) > 1):
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False  # As `load` has it.
+            module = build()
         if module.can_generate() and (folder / "generation_config.json").exists():
             module.generation_config = GenerationConfig.from_pretrained(folder)
         return cls(module)
@@ -193,6 +203,15 @@ def in_float32(head: torch.nn.Module, features: Tensor) -> Tensor:
     """Values are subtracted from each other, which bfloat16's three digits do not survive."""
     with torch.autocast(features.device.type, enabled=False):
         return head(features.float())
+
+
+def _stored_apart(folder: Path, names: list[str]) -> bool:
+    """Whether the files have different values under names that config.json ties."""
+    tensors = []
+    for path in filter(Path.exists, weight_files(folder)):
+        with safe_open(path, "pt") as file:
+            tensors += [file.get_tensor(name) for name in set(names).intersection(file.keys())]
+    return not all(tensor.equal(tensors[0]) for tensor in tensors[1:])
 
 
 def _follows_longest_row(config: Any) -> bool:

@@ -16,6 +16,7 @@ from pawl.components.storage.checkpoints import Writer
 
 ModelRole = Literal["policy", "reference", "critic"]
 Microbatches = Sequence[Sequence[Sample]]
+FILLER = Sample("filler", 0, np.array([1, 1]), np.array([False, True]))  # For a pass that only other ranks need.
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,9 @@ def write_model(
     tied tensors once. The tensors of a layer must come together. A rank that does not write only takes them.
     """
     if not writes:
-        for _ in tensors:
-            pass
+        for _, tensor in tensors:
+            if tensor.is_cuda:  # Gathers that were queued far ahead of the writer would time out.
+                torch.cuda.synchronize()
         return
     module.save_pretrained(folder, state_dict={})
     on_meta = ((name, torch.empty(x.shape, dtype=x.dtype, device="meta")) for name, x in blanks.items())

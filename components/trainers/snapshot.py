@@ -22,6 +22,7 @@ from torch import Tensor
 from pawl.components.errors import DamagedError
 from pawl.components.storage import files
 
+WEIGHTS = "weights"  # What stands beside the roles, which hold their optimisers' state.
 _FILE_BYTES = 128 << 20
 
 

@@ -10,13 +10,13 @@ from pawl.components.errors import InputError
 from pawl.components.models.files import ModelFiles
 from pawl.components.models.hardware import return_freed_memory
 from pawl.components.models.language_model import LanguageModel
+from pawl.components.models.layerwise import load_weights
 from pawl.components.models.structure import routers_of
 from pawl.components.recipe.parallelism import TorchSettings
 from pawl.components.recipe.schema import ModelSettings
 from pawl.components.trainers.base import TrainerSettings
 from pawl.components.trainers.kernels import compile_layers, use_fp8, without_fp8
 from pawl.components.trainers.optimizer import check_optimizer
-from pawl.components.trainers.sharding.loading import load_shards
 from pawl.components.trainers.sharding.plan import Plan, make_plan, require_fast_path
 from pawl.components.trainers.sharding.team import ShardedTeam
 from pawl.components.trainers.torch_trainer import TorchTrainer
@@ -89,7 +89,7 @@ def _load(
         model.add_value_head()
     if team:
         team.shard(model, plan)
-        load_shards(model, blueprint.blank().module, folder, torch.device("cpu") if backend.cpu_offload else device)
+        load_weights(model, blueprint.blank().module, folder, torch.device("cpu") if backend.cpu_offload else device)
         return_freed_memory()
         if adapter:
             adapter.initialise()

@@ -22,17 +22,14 @@ from pawl.components.models.token_outputs import Outputs, token_outputs
 from pawl.components.packing.microbatches import model_input, shared_opening
 from pawl.components.records import Role, Sample, Sampling
 from pawl.components.storage.checkpoints import Writer
-from pawl.components.trainers.base import LogprobQuery, Microbatches, TrainerSettings, UpdateResult
+from pawl.components.trainers.base import FILLER, LogprobQuery, Microbatches, TrainerSettings, UpdateResult
 from pawl.components.trainers.model_writer import write_model
 from pawl.components.trainers.optimizer import Optimizer
-from pawl.components.trainers.snapshot import Piece, Snapshot, StoredSnapshot, in_buckets
+from pawl.components.trainers.snapshot import WEIGHTS, Piece, Snapshot, StoredSnapshot, in_buckets
 from pawl.components.trainers.team import Team
 
 if TYPE_CHECKING:
     from pawl.components.models.adapter import Adapter
-
-_WEIGHTS = "weights"  # In a snapshot, what stands beside the roles, which hold their optimisers' state.
-_FILLER = Sample("filler", 0, np.array([1, 1]), np.array([False, True]))  # For a pass that only other ranks need.
 
 
 class TorchTrainer:
@@ -116,7 +113,7 @@ class TorchTrainer:
 
     def snapshot(self) -> Writer:
         """What is frozen is left out, since the base model has it."""
-        tensors: dict[str, torch.Tensor] = {f"{_WEIGHTS}/{n}": x for n, x in self._parameters(self._optimizers).items()}
+        tensors: dict[str, torch.Tensor] = {f"{WEIGHTS}/{n}": x for n, x in self._parameters(self._optimizers).items()}
         tensors |= {f"{role}/{name}": x for role, each in self._optimizers.items() for name, x in each.state()}
         self._snapshot.detach()
         pieces = (Piece(name, local(x), offset_of(x), x.shape) for name, x in tensors.items() if self._team.saves(x))
@@ -127,7 +124,7 @@ class TorchTrainer:
         self._snapshot.detach()
         stored = StoredSnapshot(folder)
         for name, parameter in self._parameters(self._optimizers).items():
-            fill(parameter, partial(stored.read, f"{_WEIGHTS}/{name}"))
+            fill(parameter, partial(stored.read, f"{WEIGHTS}/{name}"))
         for role, optimizer in self._optimizers.items() if with_optimizer else ():
             optimizer.load(stored, f"{role}/")
         self.configure(self._settings)
@@ -175,7 +172,7 @@ class TorchTrainer:
         opening: Opening,
         body_learns: bool = False,
     ) -> Outputs:
-        samples, sampling = (samples, sampling) if samples else ([_FILLER], Sampling())
+        samples, sampling = (samples, sampling) if samples else ([FILLER], Sampling())
 
         def work() -> Outputs:
             with torch.set_grad_enabled(torch.is_grad_enabled() and body_learns):

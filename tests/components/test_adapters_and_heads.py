@@ -18,6 +18,7 @@ from pawl.components.packing.plan import lay_out, pack_samples
 from pawl.components.recipe.load import load_recipe
 from pawl.components.records import REFERENCE_LOGPROBS, RETURNS, Annotation, Group, Sampling, samples_of
 from pawl.components.trainers.base import LogprobQuery
+from pawl.components.trainers.snapshot import StoredSnapshot
 from tests.reference import graded_samples, plain_logprobs, uneven_samples
 from tests.tiny import save_tiny_model, tiny_module
 
@@ -83,8 +84,8 @@ def test_a_lora_checkpoint_holds_only_adapters_and_goes_on_exactly(tmp_path):
     samples = uneven_samples()
     saved.learn(samples, "policy")
     saved.ask(samples, "reference")  # Switching the adapters off and on must leave them learning.
-    (file,) = saved.trainer.snapshot()(tmp_path)
-    assert b"embed_tokens" not in file.read_bytes()
+    saved.trainer.snapshot()(tmp_path)
+    assert {"lora_" in name for name in StoredSnapshot(tmp_path).shapes if name.startswith("weights/")} == {True}
     loaded.trainer.load(tmp_path)
     before = loaded.ask(samples, "policy")
     for rig in (saved, loaded):

@@ -15,8 +15,11 @@ from pawl.components.errors import InputError
 from pawl.components.losses.base import sum_counts
 from pawl.components.losses.likelihood import LikelihoodLoss
 from pawl.components.models.shards import local
+from pawl.components.recipe.parallelism import TorchSettings
 from pawl.components.records import Sampling
 from pawl.components.trainers.base import LogprobQuery
+from pawl.components.trainers.checkpoint_export import export_checkpoint
+from pawl.components.trainers.torch_building import Blueprint
 from tests.parity import (
     BF16,
     LORA,
@@ -126,6 +129,17 @@ def test_a_folder_with_a_missing_or_misshapen_weight_is_refused(ranks, tmp_path,
     assert "model.norm.weight" in ranks(2).run(_failure_of, Case("sft", folder, (), layout))[0]
 
 
+@pytest.mark.parametrize("layout", _either(SP, PP))
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_stored_head_is_tied_only_if_it_equals_the_embeddings(ranks, tmp_path, factor, layout):
+    folder = saved_model(tmp_path, tie_word_embeddings=True)
+    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | {"lm_head.weight": factor * tensors["model.embed_tokens.weight"]}, folder / "model.safetensors")
+    expected = train(Case("sft", folder))
+    assert ("lm_head.weight" in expected.weights) == (factor != 1)
+    assert_same(ranks(2).run(train, Case("sft", folder, (), layout))[0], expected)
+
+
 @pytest.mark.parametrize(
     ("scenario", "family", "overrides", "layout"),
     [
@@ -149,10 +163,13 @@ def test_exports_are_the_checkpoint_and_start_a_run_on_the_other_back_end(
     torch.testing.assert_close(exported_weights(case, folder), expected, atol=1e-7, rtol=0)
     other = Case(scenario, folder, (), "type=torch" if _MEGATRON in layout else _MEGATRON)
     torch.testing.assert_close(ranks(2).run(train, other, ())[0].weights, expected, atol=1e-7, rtol=0)
-    if LORA in overrides:
+    blueprint = Blueprint(type(plain._model), case.files, case.recipe().model, TorchSettings(), torch.device("cpu"))
+    export_checkpoint(blueprint, saved, tmp_path / "later")
+    torch.testing.assert_close(exported_weights(case, tmp_path / "later"), expected, atol=1e-7, rtol=0)
+    for adapter in ("model-adapter", "later/adapter") if LORA in overrides else ():
         kind = AutoModelForCausalLM if scenario == "sft" else AutoModelForSequenceClassification
         base = kind.from_pretrained(case.model, num_labels=1)
-        merged = PeftModel.from_pretrained(base, tmp_path / "model-adapter").merge_and_unload()
+        merged = PeftModel.from_pretrained(base, tmp_path / adapter).merge_and_unload()
         got = {name: x.detach().numpy() for name, x in merged.named_parameters()}
         torch.testing.assert_close(got, expected, atol=1e-6, rtol=0)
 

@@ -100,6 +100,12 @@ def test_settings_that_others_leave_idle_earn_a_note(recipe_with):
     assert open_inputs(recipe_with(*idle, "train.passes=2")).notes() == []
 
 
+def test_a_quantised_model_is_refused(recipe_with, tmp_path):
+    save_tiny_model(tmp_path, quantization_config={"quant_method": "fp8"})
+    with pytest.raises(InputError, match="is quantised"):
+        open_inputs(recipe_with(f"model.name={tmp_path}"))
+
+
 def test_a_models_own_code_runs_only_when_trusted(recipe_with, tmp_path, device):
     config = json.loads((save_tiny_model(tmp_path) / "config.json").read_text())
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}

@@ -95,6 +95,8 @@ OPTIONS = [
         ("grpo", {"family": "llama", "num_key_value_heads": 1}, (), 2, f"tensor_parallel=2 {_MLP_PLAN}"),
         ("sft", DENSE, ("train.optimizer={name: torch.optim.SGD, options: {momentum: 0.9}}",), 4, SP),
         ("sft", DENSE, (_RECOMPUTE,), 2, "compile=true"),
+        *(("sft", SPARSE | {"num_experts": 2}, x, 4, y) for x, y in (((), ""), ((), _EP), ((LORA,), ""))),
+        ("sft", SPARSE | {"num_experts": 2}, (), 3, ""),  # One rank has no part of the experts.
     ),
 ]
 
@@ -175,7 +177,11 @@ def test_a_lower_precision_is_near_float32_and_is_not_it(ranks, models, model, o
     got, expected = ranks(2).run(train, replace(case, overrides=overrides, layout=layout), (0, 1, 2))[0], alone(case)
     np.testing.assert_allclose(got.norms, expected.norms, rtol=0.1)
     assert got.norms != pytest.approx(expected.norms, rel=1e-5)
-    assert np.mean([np.abs(x - expected.weights[name]).mean() for name, x in got.weights.items()]) < 2e-3
+    error, movement = (
+        np.mean([np.abs(x - expected.weights[name]).mean() for name, x in other.weights.items()])
+        for other in (got, train(case, ()))
+    )
+    assert error < movement / 4
 
 
 def _own_logprobs(logits, sampling):

@@ -90,7 +90,7 @@ def test_the_key_of_some_draws_follows_all_that_decides_them(recipe_with, tmp_pa
     changes += ["model.chat_template=none", "model.chat_template_kwargs={enable_thinking: false}"]
     keys = [key(), key(draws=range(1, 5)), key(draws=range(5)), *map(key, changes)]
     assert len(set(keys)) == len(keys)
-    assert key(changes[0], "environment={type: math}", "train.steps=9") == key(changes[0])
+    assert key(changes[0], "environment={type: math}", "data.validation=null", "train.steps=9") == key(changes[0])
 
 
 @pytest.mark.parametrize(
@@ -103,5 +103,6 @@ def test_the_key_of_some_draws_follows_all_that_decides_them(recipe_with, tmp_pa
     ],
 )
 def test_gpus_fill_one_node_after_another_and_cores_are_spread(recipe_with, overrides, sizes):
-    recipe, cluster = recipe_with("resources.nodes=2", *overrides.split()), [Hardware(4, 0), *[Hardware(96, 8)] * 2]
+    recipe = recipe_with("resources.nodes=2", "rollout.prompts_per_step=6", *overrides.split())
+    cluster = [Hardware(4, 0), *[Hardware(96, 8)] * 2]
     assert list(map(len, bundles_by_node(plan_placement(recipe, cluster), recipe.resources, cluster))) == sizes

@@ -8,12 +8,12 @@ import statistics
 import pytest
 import torch
 import yaml
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pawl import pipelines
 from pawl.cli.main import main
 from pawl.components.records import Sampling
+from pawl.components.trainers.snapshot import StoredSnapshot
 from tests.family import family_recipe
 from tests.reference import plain_logprobs
 from tests.runs import final_weights, read_lines, untimed_metrics
@@ -82,9 +82,9 @@ def test_pairs_are_compared_by_loss_since_the_base_model_only_ties(toy, tmp_path
 
 def test_an_export_holds_the_checkpoint_s_weights_and_its_lineage(unbroken, tmp_path):
     assert main(["export", str(unbroken), f"{tmp_path}/six", "--step", "6"]) == 0
-    saved = load_file(next(unbroken.glob("checkpoints/step-000006/*.safetensors")))
+    saved = StoredSnapshot(unbroken / "checkpoints/step-000006")
     for name, weight in AutoModelForCausalLM.from_pretrained(tmp_path / "six").named_parameters():
-        assert weight.equal(saved[f"weights/{name}"])
+        assert weight.equal(saved.read(f"weights/{name}"))
     assert AutoTokenizer.from_pretrained(tmp_path / "six").chat_template
     card, lineage = (tmp_path / "six/README.md").read_text(), json.loads((unbroken / "lineage.json").read_text())
     assert yaml.safe_load(card.split("---")[1])["tags"] == ["pawl", "grpo"]

@@ -17,10 +17,10 @@ from pawl.components.recipe.optimisation import OptimizerSettings
 from pawl.components.records import Role
 from pawl.components.trainers.megatron.optimizer import MOMENTS, Shard, ShardedAdam
 from pawl.components.trainers.megatron.shelf import Shelf
-from pawl.components.trainers.snapshot import Piece, StoredSnapshot
+from pawl.components.trainers.snapshot import WEIGHTS, Piece, StoredSnapshot
 
 Names = Mapping[Role, Collection[str]]  # Of the trained tensors of each part, on whichever rank they are.
-_WEIGHTS = "weights/{}"
+_WEIGHTS = WEIGHTS + "/{}"
 
 
 def own_pieces(optimizer: ShardedAdam, shelf: Shelf) -> Iterator[Piece]:

@@ -58,12 +58,7 @@ class Original:
 
     def save_adapter(self, folder: Path, trained: Mapping[str, Tensor]) -> None:
         assert self._adapter is not None
-        for name, layer in self._adapter.layers.items():
-            if name not in self.targets:
-                for linear in (*layer.lora_A.values(), *layer.lora_B.values()):
-                    linear.weight = torch.nn.Parameter(torch.zeros(linear.weight.shape))
-        for name, values in trained.items():
-            self.model.module.get_submodule(name.removesuffix(".weight")).weight = torch.nn.Parameter(values)
+        self._adapter.restore(trained)
         self._adapter.save(folder)
 
     def _initial_a(self, adapted: str, name: str) -> Tensor:

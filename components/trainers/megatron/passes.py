@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal, TypeVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -18,11 +17,10 @@ from pawl.components.models.tree_attention import TreeAttention
 from pawl.components.packing.microbatches import model_input
 from pawl.components.packing.tree import build_tree
 from pawl.components.records import Sample, Sampling
-from pawl.components.trainers.base import Microbatches
+from pawl.components.trainers.base import FILLER, Microbatches
 
 Result = TypeVar("Result")
 Learning = Literal["nothing", "value_head", "everything"]
-_FILLER = Sample("filler", 0, np.array([1, 1]), np.array([False, True]))  # For a pass that only other ranks need.
 
 
 def run_pass(
@@ -41,14 +39,14 @@ def run_pass(
 
     def forward(rounds: Iterator[Sequence[Sample]], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
         samples = next(rounds)
-        attention = TreeAttention(build_tree([model_input(x) for x in samples or [_FILLER]]), (), stage.division)
+        attention = TreeAttention(build_tree([model_input(x) for x in samples or [FILLER]]), (), stage.division)
         return model(attention), partial(conclude, samples, attention)
 
     def conclude(samples: Sequence[Sample], attention: TreeAttention, own: Tensor) -> tuple[Tensor, int, Result | None]:
         features, paths = attention.whole_row(own)
         with torch.set_grad_enabled(learning != "nothing"):
             outputs = token_outputs(
-                stage, features, paths, samples or [_FILLER], sampling if samples else Sampling(), wanted
+                stage, features, paths, samples or [FILLER], sampling if samples else Sampling(), wanted
             )
             loss, result = finish(outputs, samples) if samples else (torch.cat([*outputs.values()]).sum() * 0, None)
             if learning == "everything" and model.ddp_config.overlap_grad_reduce:

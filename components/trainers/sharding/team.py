@@ -1,7 +1,8 @@
 """The ranks of a sharded model."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,7 +49,9 @@ class ShardedTeam(Team):
         if settings.tensor_parallel > 1:
             self._partial += divide_tensors(module, plan, mesh.tensor, settings.sequence_parallel)
         for name in plan.experts:
-            self._fully_shard(module.get_submodule(name), mesh.expert_weights, self._dtype)
+            experts = module.get_submodule(name)
+            experts.forward = _in_one_type(experts.forward, self._dtype)
+            self._fully_shard(experts, mesh.expert_weights, self._dtype)
         for head in filter(None, (model.value_head, getattr(module, "score", None))):
             self._fully_shard(head, mesh.weights, torch.float32)
         for part in (*layers_of(module), model):
@@ -83,8 +86,8 @@ class ShardedTeam(Team):
         model.reshard()
 
     def complete_gradients(self, parameters: Mapping[str, Tensor]) -> None:
-        partial = {id(x) for part in self._partial for x in part.parameters(recurse=False)}
-        parts = [local(x.grad) for x in parameters.values() if id(x) in partial and x.grad is not None]
+        incomplete = {id(x) for part in self._partial for x in part.parameters(recurse=False)}
+        parts = [local(x.grad) for x in parameters.values() if id(x) in incomplete and x.grad is not None]
         if parts:
             flat = summed(torch.cat([part.flatten() for part in parts]).to(self._device), self._mesh.tensor.get_group())
             for part, total in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
@@ -105,7 +108,24 @@ class ShardedTeam(Team):
     def _fully_shard(self, part: nn.Module, mesh: Any, dtype: torch.dtype) -> None:
         precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(self._device.type == "cuda") if self._settings.cpu_offload else OffloadPolicy()
-        sharded = fully_shard(part, mesh=mesh, mp_policy=precision, offload_policy=offload)
+        axis = partial(_axis_to_shard, mesh.size(-1))
+        sharded = fully_shard(part, mesh=mesh, shard_placement_fn=axis, mp_policy=precision, offload_policy=offload)
         # Losses are normalised over the whole update, so gradients add up and are not averaged.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
+
+
+def _axis_to_shard(ranks: int, weight: Tensor) -> Shard:
+    """FSDP2 pads the first axis, which would multiply the memory of experts that are fewer than the ranks."""
+    count, *_, features = local(weight).shape if weight.ndim == 3 else (0, 0)
+    return Shard(2 if count % ranks and features % ranks == 0 else 0)
+
+
+def _in_one_type(experts: Callable[..., Tensor], dtype: torch.dtype) -> Callable[..., Tensor]:
+    """CUDA's autocast widens sums, so a rank that got no tokens would send another type than the rest."""
+
+    def forward(hidden: Tensor, *routing: Tensor) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            return experts(hidden.to(dtype), *routing).to(hidden.dtype)
+
+    return forward

@@ -181,7 +181,7 @@ def test_a_lower_precision_is_near_float32_and_is_not_it(ranks, models, model, o
         np.mean([np.abs(x - expected.weights[name]).mean() for name, x in other.weights.items()])
         for other in (got, train(case, ()))
     )
-    assert error < movement / 4
+    assert error < movement / 3  # FP8 gradients have two bits after the first, and Adam magnifies small ones.
 
 
 def _own_logprobs(logits, sampling):

@@ -1,6 +1,7 @@
 """The engine protocol."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -33,16 +34,45 @@ class Completion:
 
 
 class Engine(Protocol):
+    """Not for several threads at once. A request's seed decides its tokens, and its neighbours do not."""
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether `step` has anything to do."""
+
+    def submit(self, requests: Mapping[Hashable, Request]) -> None:
+        """Queue these, under names of the caller's, behind all earlier ones."""
+
+    def step(self) -> dict[Hashable, Completion]:
+        """Returns as soon as any request has gained a token, with those that have finished since the last call."""
+
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
-        """One completion for each request, in order. A request's seed decides its tokens, not its neighbours."""
+        """One completion for each request, in order, from an engine that is not busy."""
+        self.submit(dict(enumerate(requests)))
+        finished: dict[Hashable, Completion] = {}
+        while self.is_busy:
+            finished |= self.step()
+        return [finished[index] for index in range(len(requests))]
+
+    def take_counts(self) -> Counter[str]:
+        """`drafted_tokens` and `accepted_tokens` of speculative decoding, since the last call."""
 
     def load_weights(self, bucket: Mapping[str, "Tensor"]) -> None:
-        """Overwrite some weights in place, by Hugging Face name."""
+        """Overwrite some weights in place, by Hugging Face name. The bucket's memory is reused after the call.
+
+        Until the commit, only further buckets may follow.
+        """
 
     def commit_weights(self, version: int) -> None:
-        """Declare that the buckets loaded since the last commit make up this whole version."""
+        """Declare that the buckets loaded since the last commit make up this whole version.
+
+        Unfinished requests keep their tokens and go on under it, with nothing cached from the old weights.
+        """
 
     def sleep(self) -> None:
-        """Leave the device to another worker. Only `wake` may follow."""
+        """Leave the device to another worker, while not busy. Only `wake` may follow. The weights survive."""
 
     def wake(self) -> None: ...
+
+    def close(self) -> None:
+        """End whatever processes it has."""

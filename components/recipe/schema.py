@@ -11,6 +11,7 @@ from pawl.components.recipe.algorithms import (
     PpoSettings,
 )
 from pawl.components.recipe.data import DataSettings, EnvironmentSettings, MathSettings
+from pawl.components.recipe.engine import EngineSettings
 from pawl.components.recipe.megatron import MegatronSettings
 from pawl.components.recipe.optimisation import OptimizerSettings, ScheduleSettings
 from pawl.components.recipe.parallelism import TorchSettings
@@ -48,15 +49,6 @@ class ModelSettings(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineSettings(Section):
-    type: Literal["builtin"] = key("builtin", "Pawl's own engine.")
-    replicas: int | None = key(None, "Copies of the engine, a device each. Unset: as many as fit.", ge=1)
-    max_sequences: int = key(64, "Sequences that a replica decodes at once.", ge=1)
-    weight_bucket_mb: int = key(32, "Weights reach the engine in buckets of this size.", ge=1)
-    python: str | None = key(None, "The engine's interpreter, with the same Python and Ray versions.", path=True)
-
-
-@dataclass(frozen=True, kw_only=True)
 class RolloutSettings(Section):
     prompts_per_step: int = key(32, "Prompts drawn for each step.", ge=1)
     samples_per_prompt: int = key(16, "Completions sampled for each prompt.", ge=1)
@@ -66,6 +58,8 @@ class RolloutSettings(Section):
     top_p: float = key(1.0, "Sample from the likeliest tokens that hold this much probability.", gt=0, le=1)
     stop_token_ids: tuple[int, ...] = key((), "Ids that end a completion, besides the model's own.")
     stop_strings: tuple[str, ...] = key((), "Text that ends a completion and stays in it.")
+    max_age: int = key(0, "Sample and grade up to so many steps ahead of training. 0 is synchronous.", ge=0)
+    in_flight_updates: bool = key(False, "With that, change the weights in mid-generation and not between batches.")
     engine: EngineSettings = key(EngineSettings, "The sampler.")
 
     @property

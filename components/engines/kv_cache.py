@@ -1,20 +1,20 @@
 """Keys and values in two parts, one copy of each prompt's and each sequence's own, and attention over both."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pawl.components.models.attention import LayerRule
 
 
-@dataclass(frozen=True)
-class CacheShape:
-    prompts: int
-    prompt_length: int
-    sequences: int
-    new_tokens: int
+class CacheShape(NamedTuple):
+    prompts: int = 0
+    prompt_length: int = 0
+    sequences: int = 0
+    new_tokens: int = 0
 
 
 class LayerCache:
@@ -27,52 +27,68 @@ class LayerCache:
         self.prompt_keys, self.prompt_values = pair(shape.prompts, shape.prompt_length)
         self.own_keys, self.own_values = pair(shape.sequences, shape.new_tokens)
 
+    def grow(self, shape: CacheShape) -> None:
+        def grown(x: Tensor, slots: int, length: int) -> Tensor:
+            padding = (0, 0, 0, length - x.shape[2], 0, 0, 0, slots - len(x))
+            return pad(x, padding) if any(padding) else x
+
+        prompts, own = (self.prompt_keys, self.prompt_values), (self.own_keys, self.own_values)
+        self.prompt_keys, self.prompt_values = (grown(x, shape.prompts, shape.prompt_length) for x in prompts)
+        self.own_keys, self.own_values = (grown(x, shape.sequences, shape.new_tokens) for x in own)
+
+
+class _Readers:
+    """The tokens that read one slot of a cache get a lane each, and meet it in a single matrix product."""
+
+    def __init__(self, slots: np.ndarray, device: torch.device) -> None:
+        lanes = np.tril(slots[:, None] == slots, -1).sum(1)
+        self.num_slots, self._num_lanes = int(slots.max()) + 1, int(lanes.max()) + 1
+        self.slots, self._lanes = (torch.as_tensor(x, device=device) for x in (slots, lanes))
+        # Until a sequence finishes, the tokens usually fill the lanes in order and need not be moved there.
+        cells = slots * self._num_lanes + lanes
+        self._in_order = np.array_equal(cells, np.arange(self.num_slots * self._num_lanes))
+
+    def multiply(self, per_token: Tensor, per_slot: Tensor) -> Tensor:
+        """[token, key head, query head, n] times each token's [key head, n, m], without copying the latter."""
+        if self._in_order and self._num_lanes == 1:
+            return per_token @ per_slot
+        _, key_heads, query_heads, width = per_token.shape
+        if self._in_order:
+            grid = per_token.unflatten(0, (self.num_slots, self._num_lanes)).transpose(1, 2)
+        else:
+            grid = per_token.new_zeros(self.num_slots, key_heads, self._num_lanes, query_heads, width)
+            grid[self.slots, :, self._lanes] = per_token
+        product = (grid.flatten(2, 3) @ per_slot).unflatten(2, (self._num_lanes, query_heads))
+        return product.transpose(1, 2).flatten(0, 1) if self._in_order else product[self.slots, :, self._lanes]
+
 
 class DecodeAttention:
-    """One decoding step. Row i holds the `ages[i]`-th new token after the prompt in `slots[i]`."""
+    """One decoding step. Token i is the `ages[i]`-th new one of row `rows[i]`, whose prompt is in `slots[i]`."""
 
     def __init__(
-        self, layers: list[LayerCache], slots: np.ndarray, prompt_lengths: np.ndarray, ages: np.ndarray
+        self, layers: list[LayerCache], rows: np.ndarray, slots: np.ndarray, lengths: np.ndarray, ages: np.ndarray
     ) -> None:
-        self._layers = iter(layers)
-        # The rows of one prompt get a lane each, and meet its keys in a single matrix product.
-        lanes = np.tril(slots[:, None] == slots, -1).sum(1)
-        self._num_slots, self._num_lanes = int(slots.max()) + 1, int(lanes.max()) + 1
-        self._prompt_width, self._own_width = int(prompt_lengths.max()), int(ages.max()) + 1
-        self._rows, self._slots, self._lanes, self._prompt_lengths, self._ages = (
-            torch.as_tensor(x, device=layers[0].own_keys.device)
-            for x in (np.arange(len(slots)), slots, lanes, prompt_lengths, ages)
-        )
-        # Until a sequence finishes, the rows usually fill the lanes in order and need not be moved there.
-        cells = slots * self._num_lanes + lanes
-        self._in_order = np.array_equal(cells, np.arange(self._num_slots * self._num_lanes))
+        """`lengths` are those of the tokens' prompts."""
+        self._layers, device = iter(layers), layers[0].own_keys.device
+        self._of_prompts, self._of_rows = _Readers(slots, device), _Readers(rows, device)
+        self._prompt_width, self._own_width = int(lengths.max()), int(ages.max()) + 1
+        self._prompt_lengths, self._ages = (torch.as_tensor(x, device=device) for x in (lengths, ages))
         self._biases: dict[int | None, Tensor] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
-        cache, rows = next(self._layers), len(self._rows)
-        cache.own_keys[self._rows, :, self._ages] = key.transpose(0, 1)
-        cache.own_values[self._rows, :, self._ages] = value.transpose(0, 1)
-        query = query.transpose(0, 1).unflatten(1, (len(key), -1)).contiguous()  # [row, key head, query head, dim]
+        cache, of_prompts, of_rows = next(self._layers), self._of_prompts, self._of_rows
+        cache.own_keys[of_rows.slots, :, self._ages] = key.transpose(0, 1)
+        cache.own_values[of_rows.slots, :, self._ages] = value.transpose(0, 1)
+        query = query.transpose(0, 1).unflatten(1, (len(key), -1)).contiguous()  # [token, key head, query head, dim]
 
-        prompt_part = (slice(self._num_slots), slice(None), slice(self._prompt_width))
-        own_part = (slice(rows), slice(None), slice(self._own_width))
-        prompt_scores = self._against_prompts(query, cache.prompt_keys[prompt_part].mT)
-        scores = torch.cat([prompt_scores, query @ cache.own_keys[own_part].mT], -1).float()
+        prompt_part = (slice(of_prompts.num_slots), slice(None), slice(self._prompt_width))
+        own_part = (slice(of_rows.num_slots), slice(None), slice(self._own_width))
+        prompt_scores = of_prompts.multiply(query, cache.prompt_keys[prompt_part].mT)
+        scores = torch.cat([prompt_scores, of_rows.multiply(query, cache.own_keys[own_part].mT)], -1).float()
         weights = (rule.capped(scores * rule.scale) + self._bias(rule.window)).softmax(-1).to(value.dtype)
         on_prompt, on_own = weights.split([self._prompt_width, self._own_width], -1)
-        mixed = self._against_prompts(on_prompt, cache.prompt_values[prompt_part]) + on_own @ cache.own_values[own_part]
-        return mixed.flatten(1, 2)
-
-    def _against_prompts(self, per_row: Tensor, per_slot: Tensor) -> Tensor:
-        """[row, key head, query head, n] times each row's [key head, n, m], without copying the latter."""
-        _, key_heads, query_heads, width = per_row.shape
-        if self._in_order:
-            grid = per_row.unflatten(0, (self._num_slots, self._num_lanes)).transpose(1, 2)
-        else:
-            grid = per_row.new_zeros(self._num_slots, key_heads, self._num_lanes, query_heads, width)
-            grid[self._slots, :, self._lanes] = per_row
-        product = (grid.flatten(2, 3) @ per_slot).unflatten(2, (self._num_lanes, query_heads))
-        return product.transpose(1, 2).flatten(0, 1) if self._in_order else product[self._slots, :, self._lanes]
+        from_prompt = of_prompts.multiply(on_prompt, cache.prompt_values[prompt_part])
+        return (from_prompt + of_rows.multiply(on_own, cache.own_values[own_part])).flatten(1, 2)
 
     def _bias(self, window: int | None) -> Tensor:
         if window not in self._biases:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pawl.components.engines.base import Request
 from pawl.components.models.language_model import LanguageModel
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # Models with code of their own may use an older name.
@@ -42,7 +43,11 @@ class PlainDecoder:
         self._model = model
         self._rows: list[tuple[_Cohort, int]] = []
 
-    def join(self, prompts: Sequence[tuple[int, ...]]) -> Tensor:
+    def reserve(self, requests: Sequence[Request], max_sequences: int) -> None:
+        """The model's own caches grow as they go."""
+
+    def join(self, prompts: Sequence[tuple[int, ...]], begun: Sequence[Sequence[int]]) -> Tensor:
+        prompts = [(*prompt, *ids) for prompt, ids in zip(prompts, begun, strict=True)]
         sizes = Counter(prompts)
         cohorts = {prompt: _Cohort(self._model, prompt, size) for prompt, size in sizes.items()}
         lanes = {prompt: iter(range(size)) for prompt, size in sizes.items()}
@@ -50,9 +55,9 @@ class PlainDecoder:
         self._rows += joined
         return torch.stack([cohort.logits[lane] for cohort, lane in joined])
 
-    def advance(self, token_ids: Sequence[int]) -> Tensor:
+    def advance(self, runs: Sequence[Sequence[int]]) -> Tensor:
         tokens: dict[_Cohort, dict[int, int]] = {}
-        for (cohort, lane), token in zip(self._rows, token_ids, strict=True):
+        for (cohort, lane), (token,) in zip(self._rows, runs, strict=True):
             tokens.setdefault(cohort, {})[lane] = token
         for cohort, tokens_by_lane in tokens.items():
             cohort.advance(tokens_by_lane)

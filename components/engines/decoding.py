@@ -1,0 +1,149 @@
+"""Pawl's decoding loop, in which finished sequences leave the batch and waiting ones join it."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pawl.components.engines.base import Completion, Engine, Request
+from pawl.components.engines.stopping import Decode, finish_reason
+from pawl.components.errors import PawlError
+from pawl.components.records import FinishReason, Sampling
+
+
+class Decoder(Protocol):
+    """The running sequences, one per row. A token's features are what predicts the token after it."""
+
+    def reserve(self, requests: Sequence[Request], max_sequences: int) -> None:
+        """Make room for any `max_sequences` of these at once."""
+
+    def join(self, prompts: Sequence[tuple[int, ...]], begun: Sequence[Sequence[int]]) -> Tensor:
+        """Add a row for each prompt and what has been sampled after it. Returns their last tokens' features."""
+
+    def advance(self, runs: Sequence[Sequence[int]]) -> Tensor:
+        """Append some tokens to each row. Returns the features of them all, end to end."""
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Drop all but these rows, which take this order."""
+
+
+class Head(Protocol):
+    def logits(self, features: Tensor) -> Tensor: ...
+
+    def draw(self, logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+        """As `distribution.draw`."""
+
+
+@dataclass(eq=False)
+class _Sequence:
+    name: Hashable
+    request: Request
+    random: np.random.Generator
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        token_ids, versions = (np.array(x, dtype=np.int32) for x in (self.token_ids, self.versions))
+        return Completion(token_ids, np.array(self.logprobs, dtype=np.float32), versions, self.finish_reason)
+
+
+class DecodingEngine(Engine):
+    """All of an engine but the keeping of its weights. When idle it holds nothing that could change a result."""
+
+    def __init__(self, new_decoder: Callable[[], Decoder], head: Head, decode: Decode, max_sequences: int) -> None:
+        self._new_decoder, self._head, self._decode, self._max_sequences = new_decoder, head, decode, max_sequences
+        self._version = 0
+        self._counts: Counter[str] = Counter()
+        self._forget()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._has_requests
+
+    def submit(self, requests: Mapping[Hashable, Request]) -> None:
+        # Equal prompts queue side by side, so that a prompt is still cached when its last sample joins.
+        for name, request in sorted(requests.items(), key=lambda item: item[1].prompt_ids):
+            self._waiting.append(_Sequence(name, request, np.random.default_rng(request.seed)))
+        self._has_room = False
+
+    @torch.no_grad()
+    def step(self) -> dict[Hashable, Completion]:
+        try:
+            finished = self._step() if self._has_requests else []
+        except BaseException:
+            self._forget()  # The cache may be half written.
+            raise
+        if not self._has_requests:
+            self._forget()
+        return {sequence.name: sequence.completion() for sequence in finished}
+
+    def take_counts(self) -> Counter[str]:
+        counts, self._counts = self._counts, Counter()
+        return counts
+
+    def commit_weights(self, version: int) -> None:
+        self._version = version
+        self._waiting.extendleft(reversed(self._running))  # They join again, with the tokens that they have.
+        self._running, self._decoder, self._has_room = [], None, False
+
+    def close(self) -> None:
+        self._forget()
+
+    @property
+    def _has_requests(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def _forget(self) -> None:
+        self._waiting: deque[_Sequence] = deque()
+        self._running: list[_Sequence] = []
+        self._decoder: Decoder | None = None
+        self._has_room = False
+
+    def _step(self) -> list[_Sequence]:
+        decoder = self._decoder = self._decoder or self._new_decoder()
+        running, waiting = self._running, self._waiting
+        if not self._has_room:
+            decoder.reserve([sequence.request for sequence in (*running, *waiting)], self._max_sequences)
+            self._has_room = True
+        features = [decoder.advance([sequence.token_ids[-1:] for sequence in running])] if running else []
+        joining = [waiting.popleft() for _ in range(min(len(waiting), self._max_sequences - len(running)))]
+        if joining:
+            features.append(decoder.join([x.request.prompt_ids for x in joining], [x.token_ids for x in joining]))
+            running += joining
+        self._extend(running, self._head.logits(torch.cat(features)))
+        finished = [sequence for sequence in running if sequence.finish_reason]
+        if finished:
+            rows = _fill_gaps([sequence.finish_reason is None for sequence in running])
+            decoder.keep(rows)
+            self._running = [running[row] for row in rows]
+        return finished
+
+    def _extend(self, sequences: list[_Sequence], logits: Tensor) -> None:
+        """Give each a token, drawn from its row of the logits with its own next random number."""
+        for sampling in dict.fromkeys(sequence.request.sampling for sequence in sequences):
+            rows = [row for row, sequence in enumerate(sequences) if sequence.request.sampling == sampling]
+            uniforms = logits.new_tensor([sequences[row].random.random() for row in rows], dtype=torch.float64)
+            tokens, logprobs = self._head.draw(logits if len(rows) == len(logits) else logits[rows], sampling, uniforms)
+            for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
+                if math.isnan(logprob):
+                    raise PawlError("The model's logits are not finite: its weights are damaged or training diverged.")
+                sequence = sequences[row]
+                sequence.token_ids.append(token)
+                sequence.logprobs.append(logprob)
+                sequence.versions.append(self._version)
+                sequence.finish_reason = finish_reason(sequence.request, sequence.token_ids, self._decode)
+
+
+def _fill_gaps(alive: list[bool]) -> list[int]:
+    """The living rows, ordered so that as few as possible move: the last ones take the places of the dead."""
+    count = sum(alive)
+    movers = (row for row in range(count, len(alive)) if alive[row])
+    return [row if alive[row] else next(movers) for row in range(count)]

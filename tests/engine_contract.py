@@ -1,0 +1,184 @@
+"""What every engine must do. A suite inherits from one of these classes and gives it a fixture `subject`.
+
+The engine may live as long as the suite: a test leaves it idle and awake, with the weights that it found.
+"""
+
+import copy
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pytest
+import torch
+
+from pawl.components.engines.base import Engine, Request
+from pawl.components.errors import PawlError
+from pawl.components.records import Sampling
+from tests.reference import plain_logprobs
+from tests.tiny import EOS, tiny_tokenizer
+
+PROMPTS = [(1, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16), (1, 7, 8, 20), (1, 7, 8), (30,), (1, 9, 9, 9, 9, 9, 9)]
+_versions = itertools.count(5)
+
+
+@dataclass(frozen=True)
+class Subject:
+    engine: Engine  # With fewer than 20 sequences at once, some tests also make requests wait.
+    module: torch.nn.Module  # Plain transformers with the same weights, in tensors that the engine does not use.
+    decode: Callable = field(default_factory=lambda: tiny_tokenizer().decode)
+    tolerance: float = 1e-4
+
+
+def requests(sampling=Sampling(), samples=4):  # noqa: B008
+    """Budgets differ and the stop tokens are likely, so sequences finish at all times."""
+    return [
+        Request(prompt, 100 * place + index, 1 + (5 * index + 3 * place) % 14, sampling, frozenset({EOS, 11}))
+        for index in range(samples)
+        for place, prompt in enumerate(PROMPTS)
+    ]
+
+
+def expected_logprobs(module, request, completion):
+    ids = [*request.prompt_ids, *completion.token_ids]
+    with torch.no_grad():
+        return plain_logprobs(module, ids, np.arange(len(ids)) >= len(request.prompt_ids), request.sampling).cpu()
+
+
+def assert_exact(module, asked, completions, tolerance=1e-4):
+    for request, completion in zip(asked, completions, strict=True):
+        np.testing.assert_allclose(completion.logprobs, expected_logprobs(module, request, completion), atol=tolerance)
+
+
+def tokens(completions):
+    return [completion.token_ids.tolist() for completion in completions]
+
+
+def drain(engine):
+    finished = {}
+    while engine.is_busy:
+        finished |= engine.step()
+    return finished
+
+
+def changed(module, seed):
+    """A copy in which every weight is another."""
+    other, random = copy.deepcopy(module), torch.Generator().manual_seed(seed)
+    for parameter in other.parameters():
+        parameter.data += 0.05 * torch.randn(parameter.shape, generator=random).to(parameter)
+    return other
+
+
+def install(engine, module):
+    """Give the engine these weights, under a version that is new. Returns that."""
+    for name, tensor in module.named_parameters():
+        engine.load_weights({name: tensor.detach()})
+    engine.commit_weights(version := next(_versions))
+    return version
+
+
+class SamplingContract:
+    def test_logprobs_match_plain_transformers_while_sequences_leave_and_join(self, subject):
+        assert_exact(subject.module, requests(), subject.engine.generate(requests()), subject.tolerance)
+
+    def test_logprobs_are_those_of_each_requests_own_distribution(self, subject):
+        settings = [Sampling(0.2), Sampling(1.7, top_k=5), Sampling(top_p=0.6), Sampling(0.8, 12, 0.8)]
+        asked = [request for sampling in settings for request in requests(sampling, samples=2)]
+        assert_exact(subject.module, asked, subject.engine.generate(asked), subject.tolerance)
+
+    def test_greedy_equals_transformers_generate(self, subject):
+        got = subject.engine.generate([Request(prompt, 0, 12, Sampling(0), frozenset({EOS})) for prompt in PROMPTS])
+        for prompt, ids in zip(PROMPTS, tokens(got), strict=True):
+            inputs = torch.tensor([prompt], device=subject.module.device)
+            assert ids == subject.module.generate(inputs, max_new_tokens=12, do_sample=False)[0, len(prompt) :].tolist()
+
+    def test_the_seed_decides_the_tokens_whatever_the_batching(self, subject):
+        generate = subject.engine.generate
+        together = tokens(generate(requests()))
+        assert [tokens(generate([request]))[0] for request in requests()[::3]] == together[::3]
+        assert tokens(generate(requests()[::-1]))[::-1] == together
+        assert tokens(generate([replace(request, seed=request.seed + 7) for request in requests()])) != together
+
+    def test_a_stop_token_ends_the_completion_and_stays_in_it(self, subject):
+        asked = requests(samples=8)
+        completions = subject.engine.generate(asked)
+        assert {completion.finish_reason for completion in completions} == {"stop", "length"}
+        for request, completion in zip(asked, completions, strict=True):
+            *body, last = completion.token_ids
+            assert request.stop_token_ids.isdisjoint(body)
+            assert (completion.finish_reason == "stop") == (last in request.stop_token_ids)
+            assert completion.finish_reason == "stop" or len(body) + 1 == request.max_new_tokens
+
+    def test_a_stop_string_may_span_tokens(self, subject):
+        request = Request(PROMPTS[0], 3, 30)
+        free = tokens(subject.engine.generate([request]))[0]
+        (stopped,) = subject.engine.generate([replace(request, stop_strings=("never", subject.decode(free[10:14])))])
+        assert (stopped.token_ids.tolist(), stopped.finish_reason) == (free[:14], "stop")
+
+    def test_no_requests_give_no_completions(self, subject):
+        assert subject.engine.generate([]) == []
+        assert not subject.engine.is_busy
+
+    def test_later_and_larger_requests_join_those_that_are_running(self, subject):
+        engine = subject.engine
+        waves = [
+            {"first": Request(PROMPTS[2], 1, 12)},
+            {("second", n): Request(PROMPTS[n], n, 20) for n in (0, 2)},
+            {n: Request(PROMPTS[0] * 3 + (n + 6,), n, 2 + 3 * n) for n in range(10)},
+        ]
+        finished = {}
+        for wave in waves:
+            engine.submit(wave)
+            finished |= engine.step()
+            assert engine.is_busy
+        finished |= drain(engine)
+        asked = {name: request for wave in waves for name, request in wave.items()}
+        assert finished.keys() == asked.keys()
+        completions = [finished[name] for name in asked]
+        assert_exact(subject.module, asked.values(), completions, subject.tolerance)
+        assert tokens(completions) == tokens(engine.generate(list(asked.values())))
+
+
+class EngineContract(SamplingContract):
+    """For an engine with weights of its own."""
+
+    @pytest.fixture
+    def updated(self, subject):
+        yield subject
+        drain(subject.engine)
+        install(subject.engine, subject.module)
+
+    def test_new_weights_take_effect_with_their_version_and_survive_sleep(self, updated):
+        engine, newer = updated.engine, changed(updated.module, 1)
+        engine.generate(requests())  # Whatever it caches of these is stale afterwards.
+        version = install(engine, newer)
+        engine.sleep()
+        engine.wake()
+        completions = engine.generate(requests())
+        assert_exact(newer, requests(), completions, updated.tolerance)
+        assert all(x.weight_versions.tolist() == [version] * len(x.token_ids) for x in completions)
+
+    def test_each_token_has_the_logprob_of_its_own_version_after_updates_in_mid_generation(self, updated):
+        engine, modules, finished = updated.engine, {}, {}
+        asked = [Request(PROMPTS[n % 5], n, 40 + n) for n in range(7)] + requests(samples=1)
+        for seed, some in enumerate([range(4), range(4, len(asked)), ()]):
+            module = changed(updated.module, seed)
+            modules[install(engine, module)] = module
+            engine.submit({index: asked[index] for index in some})
+            for _ in range(3):
+                finished |= engine.step()
+        finished |= drain(engine)
+        assert any(set(x.weight_versions) == set(modules) for x in finished.values())
+        for index, request in enumerate(asked):
+            completion = finished[index]
+            assert completion.finish_reason == "stop" or len(completion.token_ids) == request.max_new_tokens
+            assert (np.diff(completion.weight_versions) >= 0).all()
+            under = {version: expected_logprobs(module, request, completion) for version, module in modules.items()}
+            expected = [under[version][place] for place, version in enumerate(completion.weight_versions)]
+            np.testing.assert_allclose(completion.logprobs, expected, atol=updated.tolerance)
+
+    def test_an_incomplete_set_of_weights_is_refused(self, updated):
+        (left_out, _), *rest = updated.module.named_parameters()
+        updated.engine.load_weights({name: tensor.detach() for name, tensor in rest})
+        with pytest.raises(PawlError, match=left_out):
+            updated.engine.commit_weights(next(_versions))

@@ -59,9 +59,9 @@ def main() -> None:
             summarise_training(groups, recipe.logging.sample_rollouts)
 
         for stage in (advantage, pack, report):
-            began = time.perf_counter()
+            began = time.process_time()
             stage()
-            print(f"{stage.__name__}: {time.perf_counter() - began:.1f} s for {prompts * _SAMPLES} samples")
+            print(f"{stage.__name__}: {time.process_time() - began:.1f} s for {prompts * _SAMPLES} samples")
 
 
 if __name__ == "__main__":

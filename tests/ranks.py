@@ -6,7 +6,10 @@ import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 
+import psutil
+
 SECONDS = 200
+_MOST_THREADS = 130  # Each trainer leaves process groups behind, whose polling threads would come to starve the rest.
 
 
 class RankGroup:
@@ -31,7 +34,10 @@ class RankGroup:
         except BaseException:
             self.close()
             raise
-        return [results[pipe] for _, pipe in self._members]
+        ordered = [results[pipe] for _, pipe in self._members]
+        if psutil.Process(self._members[0][0].pid).num_threads() > _MOST_THREADS:
+            self.close()
+        return ordered
 
     def close(self):
         for process, _ in self._members:

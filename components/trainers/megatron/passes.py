@@ -11,7 +11,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from pawl.components.losses.base import ModelOutput
-from pawl.components.models.division import largest
+from pawl.components.models.division import Ranks, largest
 from pawl.components.models.token_outputs import Outputs, token_outputs
 from pawl.components.models.tree_attention import TreeAttention
 from pawl.components.packing.microbatches import model_input
@@ -40,7 +40,8 @@ def run_pass(
     def forward(rounds: Iterator[Sequence[Sample]], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
         samples = next(rounds)
         attention = TreeAttention(build_tree([model_input(x) for x in samples or [FILLER]]), (), stage.division)
-        return model(attention), partial(conclude, samples, attention)
+        row = (torch.as_tensor(x, device=stage.device) for x in (attention.token_ids, attention.positions))
+        return model(*row, attention), partial(conclude, samples, attention)
 
     def conclude(samples: Sequence[Sample], attention: TreeAttention, own: Tensor) -> tuple[Tensor, int, Result | None]:
         features, paths = attention.whole_row(own)
@@ -68,16 +69,26 @@ def run_pass(
             micro_batch_size=1,
             forward_only=learning != "everything",
         )
-    if model is not stage and model.ddp_config.overlap_param_gather:
-        for buckets in model.bucket_groups + model.expert_parallel_bucket_groups:  # So that none is left in flight.
-            buckets.finish_param_sync(skip_next_bucket_dispatch=True)
+    if model is not stage:
+        finish_gathering(model)  # So that nothing is left in flight.
     message, stages = [results[: len(microbatches)]], stage.pp_group
     if stages.size() > 1:
         dist.broadcast_object_list(message, group=stages, group_src=stages.size() - 1)
     return message[0]
 
 
+def finish_gathering(model: Any) -> None:
+    """With `overlap`, an update leaves each data-parallel rank with only its own stretch of the new weights."""
+    if model.ddp_config.overlap_param_gather:
+        for buckets in model.bucket_groups + model.expert_parallel_bucket_groups:
+            buckets.finish_param_sync(skip_next_bucket_dispatch=True)
+
+
+def ranks_in_step() -> Ranks:
+    """Those that must run the model equally often, as shares exchange tokens for their experts."""
+    return dist.group.WORLD if parallel_state.get_expert_tensor_and_model_parallel_world_size() > 1 else None
+
+
 def _count_rounds(stage: Any, own: int) -> int:
-    """Shares that exchange tokens for their experts go in step. Any other needs one round to join the collectives."""
-    in_step = parallel_state.get_expert_tensor_and_model_parallel_world_size() > 1
-    return int(largest(torch.tensor(max(own, 1), device=stage.device), dist.group.WORLD if in_step else None))
+    """A share with nothing to do still needs one round, to join the collectives."""
+    return int(largest(torch.tensor(max(own, 1), device=stage.device), ranks_in_step()))

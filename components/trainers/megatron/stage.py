@@ -1,4 +1,4 @@
-"""One rank's part of the model: Megatron's GPT model, run on a prefix tree and stopped short of the logits."""
+"""One rank's part of the model: Megatron's GPT model, run on one row of tokens and stopped short of the logits."""
 
 from typing import Any
 
@@ -11,9 +11,8 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor
 
-from pawl.components.models.attention import LayerRule
+from pawl.components.models.attention import Attention, LayerRule
 from pawl.components.models.division import Division, Ranks
-from pawl.components.models.tree_attention import TreeAttention
 from pawl.components.trainers.megatron.layers import Norm, RowAttention, layer_spec
 
 _FP8_TOKENS = 128  # Its kernels take whole tiles.
@@ -59,11 +58,11 @@ class Stage(GPTModel):
                 parameter.allreduce = False
         self.to(device)
 
-    def forward(self, attention: TreeAttention) -> Tensor:
+    def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         """The hidden state for the next stage or, on the last, the features [tokens, width] of this rank's tokens."""
-        angles = torch.as_tensor(attention.positions, device=self.device)[:, None] * self._frequencies
+        angles = positions[:, None] * self._frequencies
         hidden = self.decoder(
-            self._embed(torch.as_tensor(attention.token_ids, device=self.device)) if self.pre_process else None,
+            self._embed(token_ids) if self.pre_process else None,
             attention_mask=None,
             rotary_pos_emb=angles.repeat(1, 2)[:, None, None],
             packed_seq_params=RowAttention(attend=attention),

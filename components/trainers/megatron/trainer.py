@@ -23,7 +23,7 @@ from pawl.components.trainers.megatron import checkpoint
 from pawl.components.trainers.megatron.loading import LoadedStage
 from pawl.components.trainers.megatron.optimizer import ShardedAdam
 from pawl.components.trainers.megatron.original import VALUE_HEAD, Original
-from pawl.components.trainers.megatron.passes import Learning, run_pass
+from pawl.components.trainers.megatron.passes import Learning, finish_gathering, run_pass
 from pawl.components.trainers.megatron.shelf import Shelf
 from pawl.components.trainers.megatron.stage import Stage
 from pawl.components.trainers.megatron.weights import WholeWeights
@@ -102,6 +102,11 @@ class MegatronTrainer:
             self._snapshot.detach()
             self._optimizer.step(rates, norm, self._settings.max_grad_norm)
         return UpdateResult(tally, norm.item(), is_finite)
+
+    def current_stage(self) -> Stage:
+        """The policy's, with the last update's weights. All ranks call this together, and may then run it apart."""
+        finish_gathering(self._model)
+        return self._stage
 
     def weight_buckets(self, max_bytes: int) -> Iterator[dict[str, Tensor]]:
         return in_buckets(self._weights.stream(self._stage.config.params_dtype), max_bytes)

@@ -1,6 +1,6 @@
 """Building the trainer and the engine that a recipe names. Each is imported only in the process that runs it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from pawl.components.algorithm import build_algorithm
 from pawl.components.engines.base import Engine
-from pawl.components.models.files import ModelFiles
+from pawl.components.models.files import ModelFiles, ModelInfo
 from pawl.components.models.hardware import choose_dtype
 from pawl.components.recipe.optimisation import OptimizerSettings
 from pawl.components.recipe.parallelism import TorchSettings
@@ -58,10 +58,32 @@ def model_kind(recipe: Recipe, role: Role) -> type["LanguageModel"]:
     return ScoreModel if role == "critic" or recipe.algorithm.type == "reward_model" else LanguageModel
 
 
-def build_engine(recipe: Recipe, files: ModelFiles, device: torch.device, decode: Callable[[list[int]], str]) -> Engine:
+def build_engine(
+    recipe: Recipe,
+    model: ModelInfo,
+    device: torch.device,
+    decode: Callable[[list[int]], str],
+    awaits_weights: bool = False,
+    gpus: Sequence[str] = (),
+) -> Engine:
+    """One that holds its own weights. If it `awaits_weights`, it may start without the model's."""
+    settings = recipe.rollout.engine
+    if settings.is_external:
+        from pawl.components.engines.external.building import build_external_engine
+
+        return build_external_engine(
+            recipe,
+            model.files,
+            device,
+            decode,
+            max_length=model.max_length,
+            blank=awaits_weights,
+            gpus=gpus,
+            threads=torch.get_num_threads(),
+        )
     from pawl.components.engines.builtin import BuiltinEngine
     from pawl.components.models.language_model import LanguageModel
 
     dtype = choose_dtype(recipe.model.precision, device)
-    model = LanguageModel.load(files.local_folder(), dtype, device, recipe.model.trust_remote_code)
-    return BuiltinEngine(model, decode, recipe.rollout.engine.max_sequences)
+    loaded = LanguageModel.load(model.files.local_folder(), dtype, device, recipe.model.trust_remote_code)
+    return BuiltinEngine(loaded, decode, settings.max_sequences, settings.speculation)

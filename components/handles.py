@@ -29,6 +29,7 @@ class Batch:
     step: int
     group_ids: Sequence[int]
     entries: tuple[str, ...]
+    next_draw: int | None = None  # If the next step is not to begin right after the last of these groups.
 
     def __post_init__(self) -> None:
         """Consecutive ids become a range, since Prefect visits every item of a tuple, several times in each task."""

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -42,8 +43,8 @@ def sample_and_grade(inputs: Inputs, device: torch.device) -> Results:
     assert inputs.validation is not None
     recipe, decode = inputs.recipe, inputs.tokenizer.decode
     prompts, spec = inputs.validation.draw(range(len(inputs.validation))), inputs.rollout_spec(held_out=True)
-    engine = build_engine(recipe, inputs.model.files, device, decode)
-    groups = roll_out(engine, prompts, spec, partial(decode, skip_special_tokens=True))
+    with closing(build_engine(recipe, inputs.model, device, decode)) as engine:
+        groups = roll_out(engine, prompts, spec, partial(decode, skip_special_tokens=True))
     with Grader(recipe) as grader:
         notes = grader.annotate(groups)
     check_gradings(recipe, outcomes_of(groups, notes))

@@ -58,6 +58,13 @@ class Inputs:
         end = progress.cursor + self.recipe.rows_per_step
         return range(progress.cursor, min(end, self.draw_limit()))
 
+    def draws_ahead(self, progress: Progress) -> list[range]:
+        """The rounds after the next one that may begin now. A step takes at least one, so none gets too old."""
+        rounds = [self.next_draws(progress)]
+        for _ in range(min(self.recipe.rollout.max_age, self.total_steps(progress) - progress.step - 1)):
+            rounds.append(self.next_draws(Progress(progress.step, rounds[-1].stop)))
+        return rounds[1:]
+
     def draws_key(self, draws: range) -> tuple[object, ...]:
         """All that decides the rows and tokens of these draws, without making them."""
         return self.train.identity, self.recipe.shuffle_seed, draws.start, draws.stop

@@ -66,10 +66,12 @@ def engine_memory(recipe: Recipe, model: LanguageModel, device: Device, longest:
     rollout, (_, keys) = recipe.rollout, _attention_widths(model.module.config.get_text_config())
     sequences, new_tokens = min(rollout.engine.max_sequences, rollout.size), min(rollout.max_new_tokens, longest)
     tokens = sequences * new_tokens + -(-sequences // rollout.samples_per_prompt) * (longest - new_tokens)
-    return {
-        "weights": sum(x.nbytes for x in model.weights().values()) / _FLOAT32 * device.width,
-        "cache": tokens * len(layers_of(model.module)) * 2 * keys * device.width,
-    }
+    cache = tokens * len(layers_of(model.module)) * 2 * keys * device.width
+    if rollout.engine.type == "megatron":  # It has no weights of its own.
+        backend = recipe.train.backend
+        return {"cache": cache * backend.context_parallel / backend.ranks_per_share}
+    weights = sum(x.nbytes for x in model.weights().values()) / _FLOAT32 * device.width
+    return {"weights": weights / rollout.engine.tensor_parallel, "cache": cache / rollout.engine.tensor_parallel}
 
 
 def _torch_state(backend: TorchSettings, module: Any, ranks: int, device: Device) -> Parts:

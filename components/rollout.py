@@ -28,14 +28,14 @@ def roll_out(
 ) -> list[Group]:
     """`decode` gives the text that graders read. Training uses the sampled ids and never that text."""
     indices = range(spec.samples_per_prompt)
-    completions = iter(engine.generate([_request(prompt, index, spec) for prompt in prompts for index in indices]))
+    completions = iter(engine.generate([request_for(prompt, index, spec) for prompt in prompts for index in indices]))
     return [
-        Group(prompt, tuple(_sample(prompt, index, next(completions), decode) for index in indices))
+        Group(prompt, tuple(sample_of(prompt, index, next(completions), decode) for index in indices))
         for prompt in prompts
     ]
 
 
-def _request(prompt: Prompt, index: int, spec: RolloutSpec) -> Request:
+def request_for(prompt: Prompt, index: int, spec: RolloutSpec) -> Request:
     return Request(
         prompt.token_ids,
         derive_seed(spec.seed, prompt.draw, index),
@@ -46,7 +46,7 @@ def _request(prompt: Prompt, index: int, spec: RolloutSpec) -> Request:
     )
 
 
-def _sample(prompt: Prompt, index: int, completion: Completion, decode: Callable[[list[int]], str]) -> Sample:
+def sample_of(prompt: Prompt, index: int, completion: Completion, decode: Callable[[list[int]], str]) -> Sample:
     def after_prompt(values: np.ndarray) -> np.ndarray:
         return np.pad(values, (len(prompt.token_ids), 0))
 

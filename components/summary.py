@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pawl.components.handles import Metrics
-from pawl.components.records import ADVANTAGES, SAMPLER_LOGPROBS, Group, Row, Sample, samples_of
+from pawl.components.records import ADVANTAGES, SAMPLER_LOGPROBS, WEIGHT_VERSION, Group, Row, Sample, samples_of
 
 _HISTOGRAM_BINS = 20
 
@@ -55,6 +55,13 @@ def sampling_figures(groups: Sequence[Group]) -> dict[str, float]:
         **{f"groups/{kind}": kinds.count(kind) / len(kinds) for kind in ("all_wrong", "mixed", "all_right")},
         **_grading(samples),
     }
+
+
+def age_figures(groups: Sequence[Group], step: int) -> Metrics:
+    """By how many steps the weights that sampled each token were behind those that the step began with."""
+    ages = [step - 1 - sample.columns[WEIGHT_VERSION][sample.loss_mask] for sample in samples_of(groups)]
+    tokens, mixed = np.concatenate(ages), _mean([own[0] != own[-1] for own in ages])
+    return prefixed("train", {"age/mean": tokens.mean(), "age/max": int(tokens.max()), "age/mixed_samples": mixed})
 
 
 def summarise_training(groups: Sequence[Group], num_examples: int) -> Summary:

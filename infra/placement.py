@@ -25,7 +25,7 @@ class Placement:
     bundles: list[dict[str, float]]
     trainers: list[int]
     critics: list[int]
-    engines: list[int]
+    engines: list[int]  # The first bundle of each replica. None if the trainer itself samples.
     graders: list[int]
     threads: int
 
@@ -70,14 +70,23 @@ def plan_placement(recipe: Recipe, cluster: Sequence[Hardware]) -> Placement:
             f"but there are {gpus}."
         )
 
-    cores = min(node.cpus for node in nodes) / (gpus_per_node or -(-devices // resources.nodes))
+    width = recipe.rollout.engine.tensor_parallel
+    engines = pools.get(_ENGINES, [])[::width]
+    per_node = gpus_per_node or -(-devices // resources.nodes)
+    if any(first // per_node != (first + width - 1) // per_node for first in engines):
+        raise InputError(
+            f"rollout.engine.tensor_parallel: the {width} devices of a replica must be on one node, but a node has "
+            f"{per_node} and the engines begin at device {engines[0]}."
+        )
+
+    cores = min(node.cpus for node in nodes) / per_node
     cores = min(cores, _THREADS_PER_GPU) if gpus else cores
     bundle: dict[str, float] = {"CPU": int(cores) or int(cores * 100) / 100} | ({"GPU": 1} if gpus else {})
     return Placement(
         bundles=[bundle] * devices,
         trainers=pools[_TRAINERS],
         critics=pools.get(_CRITICS, []),
-        engines=pools.get(_ENGINES, []),
+        engines=engines,
         # Graders work while the models wait, so they use the same cores.
         graders=[index % devices for index in range(recipe.environment.workers if recipe.on_policy else 0)],
         threads=max(int(cores), 1),
@@ -85,12 +94,13 @@ def plan_placement(recipe: Recipe, cluster: Sequence[Hardware]) -> Placement:
 
 
 def _wanted_sizes(recipe: Recipe) -> dict[str, int | None]:
-    """Of the pools that hold a model, by the key that sets each."""
+    """The devices of the pools that hold a model, by the key that sets each."""
     sizes = {_TRAINERS: recipe.train.backend.workers}
     if recipe.critic and recipe.critic.kind == "model":
         sizes[_CRITICS] = recipe.critic.workers
-    if recipe.on_policy:
-        sizes[_ENGINES] = recipe.rollout.engine.replicas
+    engine = recipe.rollout.engine
+    if recipe.on_policy and engine.type != "megatron":
+        sizes[_ENGINES] = engine.replicas and engine.replicas * engine.tensor_parallel
     return sizes
 
 
@@ -99,12 +109,14 @@ def _lay_out(wanted: dict[str, int | None], gpus: int, recipe: Recipe) -> dict[s
     pools, first, resources = {}, 0, recipe.resources
     free, undecided = gpus - sum(filter(None, wanted.values())), list(wanted.values()).count(None)
     for key, size in wanted.items():
-        multiple = 1 if key == _ENGINES else recipe.train.backend.rank_multiple
+        multiple = recipe.rollout.engine.tensor_parallel if key == _ENGINES else recipe.train.backend.rank_multiple
         if size is None:
             if not gpus:
                 size = -(-resources.nodes // multiple) * multiple
+            elif resources.colocate:
+                size = max(gpus // multiple, 1) * multiple if key == _ENGINES else gpus
             else:
-                size = gpus if resources.colocate else max(-(-free // undecided) // multiple, 1) * multiple
+                size = max(-(-free // undecided) // multiple, 1) * multiple
             free, undecided = free - size, undecided - 1
         pools[key] = list(range(first, first + size))
         first += 0 if resources.colocate else size

@@ -1,13 +1,14 @@
 """A group of workers of one kind, as Ray actors in a placement group, called by their own typed methods."""
 
 import contextlib
+import math
 import os
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, wait
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, NoReturn, ParamSpec, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -83,10 +84,32 @@ class Site:
     folder: Path  # For the locks by which workers show that they are alive.
     stop: Stop
 
+    def wait_for(self, futures: Sequence[Future[Any]], seconds: float = math.inf) -> bool:
+        """Raises the first failure at once, and takes notice of a stop or a lost node. False if the time ran out."""
+        end = time.monotonic() + seconds
+        while True:
+            done, pending = wait(futures, _POLL_SECONDS, FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+            if not pending or time.monotonic() > end:
+                return not pending
+            self.stop.poll()
+            self.reservation.check()
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Of each worker of a pool."""
+
+    gpus: float = 0  # Its share of its bundle's GPU.
+    python: str | None = None  # An interpreter other than the driver's.
+    threads: int = 1  # Calls that it takes at once.
+
 
 class Pool(Generic[Worker]):
-    def __init__(self, name: str, site: Site, bundles: Sequence[int], gpus: float = 0, python: str | None = None):
-        """`gpus` is each worker's share of its bundle's GPU, and `python` an interpreter other than the driver's."""
+    def __init__(self, name: str, site: Site, bundles: Sequence[int], needs: Needs, timeout: float = math.inf) -> None:
+        """A worker that has started and then takes longer than `timeout` over a call is taken to hang."""
+        self._timeout = timeout
         self.name = name
         self._site = site
         self._presence_lock = site.folder / f".{name}s.lock"
@@ -94,51 +117,61 @@ class Pool(Generic[Worker]):
         self._bundles = bundles
         self._options = {
             "num_cpus": 0,  # The bundle reserves the cores, and its workers take turns on them.
-            "num_gpus": gpus,
-            "runtime_env": {"py_executable": python} if python else None,
+            "num_gpus": needs.gpus,
+            "runtime_env": {"py_executable": needs.python} if needs.python else None,
+            "max_concurrency": needs.threads,
         }
-        self._actors: list[Any] = []
+        self._actors: dict[int, Any] = {}
 
     def __len__(self) -> int:
         return len(self._bundles)
 
     @property
     def is_up(self) -> bool:
-        return bool(self._actors)
+        return len(self._actors) == len(self) > 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._actors
 
     def start(self, kind: Callable[..., Worker], *args: Any, as_ranks: bool = False) -> list[Any]:
-        """Begin building `kind(rank, size, *args)` in new actors. Pass the result to `wait`.
+        """Begin building `kind(rank, size, *args)` for each worker that is missing. Pass the result to `wait`.
 
         Workers that are started `as_ranks` can call `join_ranks`.
         """
         reservation, shipment = self._site.reservation, self._site.shipment
         assert reservation.group is not None
         surroundings = self._presence_lock, shipment.places, shipment.working_folder, bool(reservation.remote_nodes)
-        self._actors = [
-            self._host.options(scheduling_strategy=strategy, **self._options).remote(*surroundings)
-            for strategy in (PlacementGroupSchedulingStrategy(reservation.group, bundle) for bundle in self._bundles)
-        ]
+        missing = [rank for rank in range(len(self)) if rank not in self._actors]
+        for rank in missing:
+            strategy = PlacementGroupSchedulingStrategy(reservation.group, self._bundles[rank])
+            self._actors[rank] = self._host.options(scheduling_strategy=strategy, **self._options).remote(*surroundings)
         place = self._actors[0].listen.remote() if as_ranks and len(self) > 1 and reservation.num_nodes > 1 else None
-        return [actor.start.remote(place, kind, rank, len(self), *args) for rank, actor in enumerate(self._actors)]
+        return [self._actors[rank].start.remote(place, kind, rank, len(self), *args) for rank in missing]
 
-    def stop(self) -> None:
-        for actor in self._actors:
+    def stop(self, ranks: Iterable[int] | None = None) -> None:
+        for rank in list(self._actors if ranks is None else ranks):
+            self.kill(rank)
+            self._actors.pop(rank, None)
+
+    def kill(self, rank: int) -> None:
+        """From here on it is among the lost."""
+        if actor := self._actors.get(rank):
             ray.kill(actor)
-        self._actors = []
 
     def wait_until_gone(self) -> None:
         """A worker that was stopped, or whose driver was killed, may still be writing for a moment."""
         deadline = time.monotonic() + _EXIT_SECONDS
-        while locks.is_locked(self._presence_lock):
+        while self.is_empty and locks.is_locked(self._presence_lock):
             if time.monotonic() > deadline:
                 raise PawlError(f"An earlier {self.name} of this run has not exited: it holds {self._presence_lock}.")
             self._site.stop.poll()
             time.sleep(_POLL_SECONDS)
 
-    def has_lost_a_worker(self) -> bool:
+    def lost_ranks(self) -> list[int]:
         """A worker that is too busy to answer is alive."""
-        answered, _ = wait([actor.take_peak.remote().future() for actor in self._actors], _PROBE_SECONDS)
-        return any(future.exception() for future in answered)
+        asked = {actor.take_peak.remote().future(): rank for rank, actor in self._actors.items()}
+        return [asked[future] for future in wait(asked, _PROBE_SECONDS).done if future.exception()]
 
     def call(
         self,
@@ -163,21 +196,30 @@ class Pool(Generic[Worker]):
 
     def take_peak(self) -> int:
         """The most memory that any worker has used since the last call of this."""
-        return max(self.wait([actor.take_peak.remote() for actor in self._actors], Host.take_peak))
+        return max(self.wait([actor.take_peak.remote() for actor in self._actors.values()], Host.take_peak))
 
     def wait(self, references: list[Any], function: Callable[..., Any]) -> list[Any]:
         """Raises the first failure at once, since the other ranks may be waiting for the failed one."""
+        futures = [reference.future() for reference in references]
+        with self.explaining(function, list(self._actors)):
+            if not self._site.wait_for(futures, math.inf if isinstance(function, type) else self._timeout):
+                self.give_up_on(list(self._actors), self._timeout)
+        return [future.result() for future in futures]
+
+    def give_up_on(self, ranks: Iterable[int], seconds: float) -> NoReturn:
+        for rank in ranks:
+            self.kill(rank)
+        raise WorkerLostError(f"A worker of the {self.name} pool made no progress for {seconds:g} seconds.")
+
+    @contextlib.contextmanager
+    def explaining(self, function: Callable[..., Any], ranks: Iterable[int]) -> Iterator[None]:
+        """Turns Ray's errors from a call on these workers into Pawl's."""
         try:
-            futures = [reference.future() for reference in references]
-            while True:
-                done, pending = wait(futures, _POLL_SECONDS, FIRST_EXCEPTION)
-                for future in done:
-                    future.result()
-                if not pending:
-                    return [future.result() for future in futures]
-                self._site.stop.poll()
-                self._site.reservation.check()
+            yield
         except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, WorkerLostError):  # It lives, but a process of its own does not.
+                for rank in ranks:
+                    self.kill(rank)
             if isinstance(error.cause, PawlError):
                 raise error.cause from None
             raise

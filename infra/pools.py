@@ -10,18 +10,21 @@ from uuid import uuid4
 import ray
 
 from pawl.components.cargo import cargo_of
-from pawl.components.handles import Progress
+from pawl.components.environments.failures import Outcome
+from pawl.components.handles import Batch, Progress
 from pawl.components.inputs import Inputs
 from pawl.components.recipe.data_rules import needs_gpu_graders
 from pawl.components.recipe.schema import Recipe
 from pawl.components.storage.run_directory import RunDirectory
+from pawl.infra import weight_sync
 from pawl.infra.cluster import cluster_hardware
 from pawl.infra.placement import Placement, plan_placement
-from pawl.infra.pool import Pool, Result, Site, Worker
+from pawl.infra.pool import Needs, Pool, Result, Site, Worker
 from pawl.infra.reservation import Reservation, bundles_by_node
+from pawl.infra.sampler import Sampler
 from pawl.infra.shipping import Shipment
 from pawl.infra.stop import Stop
-from pawl.infra.workers.engine import EngineWorker
+from pawl.infra.workers.engine import EngineWorker, Replica, SamplingTrainerWorker
 from pawl.infra.workers.grader import GraderWorker
 from pawl.infra.workers.rows import OfflineTrainerWorker
 from pawl.infra.workers.setup import WorkerSetup
@@ -36,63 +39,87 @@ class Pools:
 
     def __init__(self, placement: Placement, site: Site, setup: WorkerSetup, rows: Any = None) -> None:
         """`rows` is the training set, or a Ray reference to it, for the pool that draws from it."""
-        gpus, python = _GPU_SHARE * placement.on_gpu, setup.recipe.rollout.engine.python
-        grader_gpus = _GRADER_GPU_SHARE * (placement.on_gpu and needs_gpu_graders(setup.recipe))
-        self.trainer_pool: Pool[TrainerWorker] = Pool("trainer", site, placement.trainers, gpus)
-        self.critic_pool: Pool[TrainerWorker] = Pool("critic", site, placement.critics, gpus)
-        self.engine_pool: Pool[EngineWorker] = Pool("engine", site, placement.engines, gpus, python)
-        self.graders: Pool[GraderWorker] = Pool("grader", site, placement.graders, grader_gpus)
+        recipe, engine = setup.recipe, setup.recipe.rollout.engine
+        model = Needs(_GPU_SHARE * placement.on_gpu)
+        sampling = replace(model, python=None if engine.is_external else engine.python)  # Theirs is for a child.
+        # Each round that is ahead may be with the graders, and the flow needs them too.
+        threads = recipe.rollout.max_age + 2 if recipe.rollout.max_age else 1
+        grading = Needs(_GRADER_GPU_SHARE * (placement.on_gpu and needs_gpu_graders(recipe)), threads=threads)
+        self.trainer_pool: Pool[TrainerWorker] = Pool("trainer", site, placement.trainers, model)
+        self.critic_pool: Pool[TrainerWorker] = Pool("critic", site, placement.critics, model)
+        self.engine_pool: Pool[Any] = Pool("engine", site, placement.engines, sampling, engine.timeout)
+        self.graders: Pool[GraderWorker] = Pool("grader", site, placement.graders, grading)
         pools: tuple[Pool[Any], ...] = (self.trainer_pool, self.critic_pool, self.engine_pool, self.graders)
-        trainer_kind = TrainerWorker if setup.recipe.on_policy else OfflineTrainerWorker
+        trainer_kind: type[TrainerWorker] = TrainerWorker if recipe.on_policy else OfflineTrainerWorker
+        if engine.type == "megatron":
+            trainer_kind, self.engine_pool = SamplingTrainerWorker, self.trainer_pool
         self._kinds = dict(zip(pools, (trainer_kind, CriticWorker, EngineWorker, GraderWorker), strict=True))
+        self.sampler = Sampler(self.engine_pool, site, recipe.rollout)
         self.all = [pool for pool in pools if len(pool)]
         self.learners = [pool for pool in (self.trainer_pool, self.critic_pool) if len(pool)]
         self.placement = placement
         self.trainer_at: Progress | None = None  # Of all the learners. None while they are at no whole step.
         self.engine_is_current = False  # Whether the engines have the trainer's weights.
-        self._site, self._setup, self._rows = site, setup, rows
+        self.site, self._setup, self._rows = site, setup, rows
+        self.engine_is_probed = not placement.engines  # Whether they have shown that an update reaches them.
         self._awake: list[Pool[Any]] = []
+        self._is_linked = self._is_sending = False
 
     def take_devices(self) -> None:
         """At the start, and after the loss of a node."""
-        if self._site.reservation.group is None:
+        if self.site.reservation.group is None:
             try:
-                self._site.reservation.take()
-                self._site.shipment.supply(self._site.reservation)
+                self.site.reservation.take()
+                self.site.shipment.supply(self.site.reservation)
             except BaseException:
-                self._site.reservation.release()
+                self.site.reservation.release()
                 raise
 
     def start_missing(self) -> None:
-        """Start the pools that are not up. A new one holds the base model."""
-        missing = [pool for pool in self.all if not pool.is_up]
-        try:
-            starting = list(map(self._start, missing))
-            for pool, references in zip(missing, starting, strict=True):
-                pool.wait(references, self._kinds[pool])
-        except BaseException:
-            for pool in missing:
-                pool.stop()
-            raise
+        """Start the workers that are not up. A new one holds the base model, or no weights yet."""
+        missing, engine = [pool for pool in self.all if not pool.is_up], self._setup.recipe.rollout.engine
         if self.trainer_pool in missing or self.engine_pool in missing:
-            self.engine_is_current = self.trainer_pool in missing and self.engine_pool in missing
+            both_are_new = self.trainer_pool in missing and self.engine_pool.is_empty
+            self.engine_is_current = both_are_new and not engine.is_external
+            self.engine_is_probed, self._is_linked = not self.placement.engines, False
+        if self.engine_pool in missing and engine.is_external and self.placement.on_gpu and self.placement.shared:
+            # They size their caches by the memory that is free as they start.
+            for pool in (pool for pool in self.learners if pool.is_up):
+                pool.call(_sleep)
+            self._start_together([self.engine_pool])
+            self.engine_pool.call(_sleep)
+        self._start_together([pool for pool in missing if not pool.is_up])
         self._awake = [pool for pool in self.all if pool is not self.graders]
         self.trainers()
 
     def leave_lost_nodes(self) -> list[str]:
         """If a node has died, stop every pool and give up the devices. Returns the addresses of such nodes."""
-        if lost := self._site.reservation.lost_nodes():
+        if lost := self.site.reservation.lost_nodes():
             for pool in self.all:
                 pool.stop()
-            self._site.reservation.release()
+            self.site.reservation.release()
         return lost
 
     def stop_lost(self) -> list[str]:
-        """Stop the pools that have lost a worker, as ranks cannot go on without each other. Returns their names."""
-        lost = [pool for pool in self.all if pool.has_lost_a_worker()]
-        for pool in lost:
-            pool.stop()
+        """Stop the pools that have lost a worker, as ranks cannot go on without each other. Returns their names.
+
+        Replicas of the engine can, unless the loss came while weights were on their way.
+        """
+        lost = {pool: ranks for pool in self.all if (ranks := pool.lost_ranks())}
+        for pool, ranks in lost.items():
+            pool.stop(ranks if self._kinds[pool] is EngineWorker else None)
+        if lost and self._is_sending:
+            self.engine_pool.stop()
+            if self.placement.on_gpu and self._is_linked:  # NCCL waits for the dead, where gloo gives up.
+                self.trainer_pool.stop()
         return [pool.name for pool in lost]
+
+    def stop_sampling(self) -> None:
+        """A trainer that samples may be left waiting for its other ranks, so it goes too."""
+        if self.engine_pool is not self.trainer_pool or self.sampler.is_busy:
+            self.engine_pool.stop()
+        self.graders.stop()
+        self.sampler.abandon()
 
     def holding(self, pool: Pool[Worker]) -> Pool[Worker]:
         """The pool, in possession of its devices."""
@@ -107,7 +134,7 @@ class Pools:
     def trainers(self) -> Pool[TrainerWorker]:
         return self.holding(self.trainer_pool)
 
-    def engines(self) -> Pool[EngineWorker]:
+    def engines(self) -> Pool[Any]:
         return self.holding(self.engine_pool)
 
     def on_learners(self, method: Callable[..., Result], *args: Any) -> list[list[Result]]:
@@ -117,24 +144,49 @@ class Pools:
         calls = [[pool.submit(rank, method, *args) for rank in range(len(pool))] for pool in self.learners]
         return [pool.wait(references, method) for pool, references in zip(self.learners, calls, strict=True)]
 
+    def grade(self, entry: str, batch: Batch) -> list[Outcome]:
+        return [outcome for share in self.graders.call(GraderWorker.score, entry, batch) for outcome in share]
+
     def send_weights(self, version: int) -> None:
-        """Trainer to engines through Ray's object store, a bucket at a time. The driver holds only references."""
-        engines, trainers = self.engines(), self.trainer_pool
-        more, is_first = [True], True
-        while all(more):
-            bucket, *others = (
-                trainers.submit(n, TrainerWorker.next_weight_bucket, is_first) for n in range(len(trainers))
-            )
-            loading = [engines.submit(rank, EngineWorker.load_weight_bucket, bucket) for rank in range(len(engines))]
-            # Together, since the first rank may be waiting for one that has failed.
-            more, is_first = engines.wait([*loading, *others], EngineWorker.load_weight_bucket)[: len(engines)], False
-        engines.call(EngineWorker.commit_weights, version)
-        self.engine_is_current = True
+        with self.sampler.paused():
+            engines, self._is_sending = self.engines(), True
+            if self.placement.engines:
+                weight_sync.send_buckets(self.trainer_pool, engines, self._link_engines())
+            engines.call(Replica.commit_weights, version)
+            self.engine_is_current, self._is_sending = True, False
+
+    def _link_engines(self) -> int | None:
+        """Returns the replica that needs no link, as it is on the device of the trainer's first rank."""
+        if self._setup.recipe.rollout.engine.weight_transport == "files":
+            return None
+        source, bundles = self.placement.trainers[0], self.placement.engines
+        others = [replica for replica, bundle in enumerate(bundles) if bundle != source]
+        if others and not self._is_linked:
+            self._is_linked = True
+            weight_sync.link(self.trainer_pool, self.engine_pool, others, self._setup.single_node)
+        return bundles.index(source) if source in bundles else None
+
+    def _start_together(self, pools: list[Pool[Any]]) -> None:
+        try:
+            starting = list(map(self._start, pools))
+            for pool, references in zip(pools, starting, strict=True):
+                pool.wait(references, self._kinds[pool])
+        except BaseException:
+            for pool in pools:
+                pool.stop()
+            raise
 
     def _start(self, pool: Pool[Any]) -> list[Any]:
-        setup = replace(self._setup, launch_id=uuid4().hex)
-        rows = [self._rows] if self._kinds[pool] in (EngineWorker, OfflineTrainerWorker) else []
-        return pool.start(self._kinds[pool], setup, *rows, as_ranks=pool in self.learners)
+        kind, setup = self._kinds[pool], replace(self._setup, launch_id=uuid4().hex)
+        if (
+            kind is EngineWorker
+            and self.placement.on_gpu
+            and (width := setup.recipe.rollout.engine.tensor_parallel) > 1
+        ):
+            bundles = [first + offset for first in self.placement.engines for offset in range(width)]
+            setup = replace(setup, engine_gpus=self.site.reservation.gpu_ids(bundles))
+        rows = [self._rows] if issubclass(kind, Replica | OfflineTrainerWorker) else []
+        return pool.start(kind, setup, *rows, as_ranks=pool in self.learners)
 
 
 def _sleep(worker: Any) -> None:
@@ -168,6 +220,7 @@ def open_pools(
         )
         rows = ray.put(inputs.train.portable(shipment.folder))  # The workers of a node share its arrays.
         pools = Pools(placement, Site(reservation, shipment, directory.path, stop), setup, rows)
+        stack.callback(pools.sampler.abandon)
         for pool in pools.all:
             stack.callback(pool.stop)
         yield pools

@@ -45,10 +45,12 @@ def persevere(session: Session, attempt: Callable[[], Result]) -> Result:
 def restore(session: Session) -> Progress:
     """Start the workers that are missing. Returns the step after which the journal takes over."""
     pools, directory = session.pools, session.directory
+    pools.sampler.settle()
+    session.lookahead.settle()
     if pools.trainer_at is None or not all(pool.is_up for pool in pools.learners):
         for learner in pools.learners:  # They share one checkpoint, so they go back to it together.
             learner.stop()
-    is_first, needs_loading = not any(pool.is_up for pool in pools.all), not pools.trainer_pool.is_up
+    is_first, needs_loading = all(pool.is_empty for pool in pools.all), not pools.trainer_pool.is_up
     with session.stop.interrupting():
         pools.take_devices()
         for pool in pools.all:
@@ -95,8 +97,7 @@ def _passing_cause(session: Session, error: BaseException) -> str | None:
 def _save_last(session: Session) -> None:
     """The journal has every step, so this only spares the next start a replay."""
     pools = session.pools
-    pools.engine_pool.stop()
-    pools.graders.stop()
+    pools.stop_sampling()
     if pools.trainer_at and all(pool.is_up for pool in pools.learners) and session.recipe.mode == "train":
         with contextlib.suppress(WorkerLostError):  # A scheduler may have sent its signal to every process.
             session.saver.begin(pools.trainer_at)

@@ -1,13 +1,14 @@
 """A run's devices: a placement group whose consecutive bundles are on one node, and the loss of such a node."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from pawl.components.errors import WorkerLostError
 from pawl.components.recipe.schema import ResourceSettings
@@ -96,6 +97,13 @@ class Reservation:
             return dict(zip(self.remote_nodes.values(), ray.get(calls), strict=True))
         except (ray.exceptions.TaskUnschedulableError, ray.exceptions.NodeDiedError) as error:
             raise WorkerLostError("A node does not answer.") from error
+
+    def gpu_ids(self, bundles: Sequence[int]) -> tuple[str, ...]:
+        """As `CUDA_VISIBLE_DEVICES` names the GPU of each on its node."""
+        assert self.group is not None
+        ask = ray.remote(num_cpus=0, num_gpus=0.001)(lambda: os.environ["CUDA_VISIBLE_DEVICES"])
+        places = (PlacementGroupSchedulingStrategy(self.group, bundle) for bundle in bundles)
+        return tuple(ray.get([ask.options(scheduling_strategy=place).remote() for place in places]))
 
     def _free_nodes(self) -> list[str]:
         """Ray chooses them, by reserving each node's devices as one bundle. It cannot keep small bundles in order."""

@@ -12,6 +12,7 @@ from pawl.components.recipe.schema import Recipe
 from pawl.components.storage.branching import require_same_losses
 from pawl.components.storage.run_directory import RunDirectory
 from pawl.infra.flow_runs import FlowRuns
+from pawl.infra.lookahead import Lookahead
 from pawl.infra.meter import Meter
 from pawl.infra.pools import Pools, open_pools
 from pawl.infra.saver import Saver
@@ -24,6 +25,7 @@ class Session:
     _open: ClassVar[dict[RunHandle, "Session"]] = {}
     pools: Pools
     saver: Saver
+    lookahead: Lookahead
 
     def __init__(
         self,
@@ -72,6 +74,7 @@ class Session:
         earlier = [recipe for _, recipe in self._inherited]
         with open_pools(self.inputs, earlier, self.directory, self.stop, self.tell) as self.pools:
             self.saver = Saver(self.directory, self.pools.learners, self.recipe.checkpoint)
+            self.lookahead = Lookahead(self.inputs, self.journal, self.pools, self.origin)
             yield
 
     def recipe_at(self, step: int) -> Recipe:

@@ -74,6 +74,8 @@ def rerun(
             if directory.last_trained_step() >= step:
                 raise InputError(f"Step {step} has been trained on meanwhile. Ask again to get a fork.")
             directory.journal.forget_from(step, stage)
+            if stage in STAGES[: STAGES.index("score")]:  # Or the step would take over the same samples again.
+                directory.journal.forget_ahead()
             directory.update_state(rerun=request)
         return directory
 

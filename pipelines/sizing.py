@@ -30,8 +30,9 @@ def describe_layout(
         degrees = {"data_parallel": ranks // backend.ranks_per_share} | backend.degrees
         memory = trainer_memory(recipe, model, role, ranks, device, longest)
         pools[_POOLS[role]] = _pool(ranks, memory) | {"degrees": degrees}
-    if placement.engines:
-        pools["engine"] = _pool(len(placement.engines), engine_memory(recipe, models["policy"], device, longest))
+    if recipe.on_policy:
+        devices = len(placement.engines) * recipe.rollout.engine.tensor_parallel or len(placement.trainers)
+        pools["engine"] = _pool(devices, engine_memory(recipe, models["policy"], device, longest))
     return pools
 
 

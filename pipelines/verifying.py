@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pawl.components.errors import InputError
-from pawl.components.handles import STAGES, Listener
+from pawl.components.handles import STAGES, Listener, Stage
 from pawl.components.inputs import open_inputs
 from pawl.components.storage import lineage
 from pawl.components.storage.branching import as_ranges, branch, steps_within_reach, stored_recipe
@@ -35,7 +35,7 @@ def verify(
         result: dict[str, Any] = {"faults": faults, "replayed_step": None, "compared": []}
         if replay and not faults and directory.metrics.last_step() > 0:
             chosen = _chosen_step(directory, step)
-            listener(f"The files match their hashes. Doing step {chosen} again, from its first stage on.")
+            listener(f"The files match their hashes. Doing step {chosen} again.")
             equal = _replay(directory, chosen, overrides)
             faults += [f"step {chosen} gives other {name} now" for name, same in equal.items() if not same]
             result |= {"replayed_step": chosen, "compared": list(equal)}
@@ -79,9 +79,10 @@ def _chosen_step(directory: RunDirectory, wanted: int | None) -> int:
 
 def _replay(directory: RunDirectory, step: int, overrides: tuple[str, ...]) -> dict[str, bool]:
     recipe = forked_recipe(stored_recipe(directory), [*overrides, *_FOR_A_TRIAL])
+    first: Stage = STAGES[0] if recipe.rollout.repeats else "score"  # Other samples would prove nothing.
     with tempfile.TemporaryDirectory(prefix=".verifying-", dir=directory.path) as scratch:
         path = Path(scratch, f"verify-{directory.path.name}")
-        again = launch(recipe, lambda x: branch(directory, step - 1, x, path, STAGES[0]), lambda _: None, step)
+        again = launch(recipe, lambda x: branch(directory, step - 1, x, path, first), lambda _: None, step)
         theirs, ours = _outcome(directory, step), _outcome(again, step)
     return {name: value == ours.get(name) for name, value in theirs.items()}
 

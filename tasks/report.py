@@ -19,7 +19,7 @@ def report(run: RunHandle, progress: Progress, trained: TrainedStep | None, vali
             summary = session.pools.graders.call_first(GraderWorker.summarise, trained.batch, held_out=False)
         metrics |= summary.metrics | trained.metrics  # Dynamic sampling saw more than the batch holds.
     timings, peaks = session.meter.take()
-    metrics |= timings
+    metrics |= timings | session.pools.sampler.take_figures()
     session.directory.metrics.append(step, metrics)
     session.last_finished_step = step
     session.watch.record(step, metrics)
@@ -29,6 +29,8 @@ def report(run: RunHandle, progress: Progress, trained: TrainedStep | None, vali
     session.tracker.log(StepReport(step, numbers, summary.histograms, summary.examples, session.flow_runs.innermost))
     session.tell(StepFinished(step, session.total_steps, metrics))
     session.saver.prune(step)
+    if session.recipe.rollout.max_age:
+        session.lookahead.forget_before(progress.cursor)
     if keep := session.recipe.logging.keep_rollouts:
         prune_rollouts(session.directory, keep, step)
     session.mirror()

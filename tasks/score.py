@@ -3,7 +3,6 @@
 from pawl.components.environments.failures import check_gradings
 from pawl.components.handles import Batch, RunHandle
 from pawl.infra.session import Session
-from pawl.infra.workers.grader import GraderWorker
 from pawl.tasks.stage import stage
 
 _ADVICE = "The samples are kept: mend the cause, then run the same command or Retry."
@@ -20,8 +19,9 @@ def grade_batch(session: Session, name: str, batch: Batch) -> Batch:
     entry = session.journal.entry(batch.step, name, batch.entries, session.inputs.reward_key)
     if session.journal.result(entry) is None:
         with session.stop.interrupting():
-            shares = session.pools.graders.call(GraderWorker.score, entry, batch)
-        outcomes = [outcome for share in shares for outcome in share]
+            outcomes = session.lookahead.take_grades(batch, entry)
+            if outcomes is None:
+                outcomes = session.pools.grade(entry, batch)
         if message := check_gradings(session.recipe, outcomes, f"step {batch.step}", _ADVICE):
             session.tell(message)
         session.journal.finish(entry, batch)

@@ -10,7 +10,7 @@ from pawl.tasks.stage import stage
 
 @stage
 def select(run: RunHandle, rounds: list[Batch]) -> Batch | None:
-    """None asks for another round. The next step draws again the prompts after the last one kept."""
+    """None asks for another round. A synchronous next step draws again the prompts after the last one kept."""
     session, step = Session.of(run), rounds[0].step
     graders, algorithm, wanted = (
         session.pools.graders,
@@ -32,7 +32,8 @@ def select(run: RunHandle, rounds: list[Batch]) -> Batch | None:
             session.tell(f"{message} Training on those.")
         chosen = tuple(found[:wanted])
         entry = session.journal.entry(step, "select", rounds, chosen)
-        batch = Batch(step, chosen, (entry,))
+        is_ahead = session.recipe.rollout.max_age > 0  # Then the next round has begun, and the surplus is dropped.
+        batch = Batch(step, chosen, (entry,), max(rounds[-1].group_ids) + 1 if is_ahead else None)
         if session.journal.result(entry) is None:
             figures = graders.call_first(GraderWorker.select, entry, rounds, chosen)
             session.journal.finish(entry, batch, prefixed("train", figures | {"sampling_rounds": len(rounds)}))

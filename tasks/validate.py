@@ -6,7 +6,7 @@ from pawl.components.summary import prefixed
 from pawl.infra.session import Session
 from pawl.infra.workers.grader import GraderWorker
 from pawl.infra.workers.trainer import TrainerWorker
-from pawl.tasks.generate import sample_prompts
+from pawl.tasks.generate import sample_held_out
 from pawl.tasks.score import grade_batch
 from pawl.tasks.stage import stage
 
@@ -20,7 +20,7 @@ def validate(run: RunHandle, progress: Progress) -> Metrics:
     assert rows is not None
     with session.meter.stage("validate", session.pools.engine_pool):
         prompts = rows.draw(range(len(rows)))
-        batch = sample_prompts(session, progress.step, "validate-generate", progress.step, prompts, spec)
+        batch = sample_held_out(session, progress.step, prompts, spec)
         batch = grade_batch(session, "validate-score", batch)
         return session.pools.graders.call_first(GraderWorker.summarise, batch, held_out=True).metrics
 

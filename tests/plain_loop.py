@@ -22,7 +22,7 @@ def plain_steps(recipe):
     trainers = dict.fromkeys(("policy", "reference", "critic"), build_trainer(recipe, inputs.model.files, CPU))
     if inputs.algorithm.critic:
         trainers["critic"] = build_trainer(recipe, inputs.algorithm.critic, CPU, "critic")
-    engine = build_engine(recipe, inputs.model.files, CPU, inputs.tokenizer.decode) if recipe.on_policy else None
+    engine = build_engine(recipe, inputs.model, CPU, inputs.tokenizer.decode) if recipe.on_policy else None
     score = load_function(recipe.environment.function, "reward") if recipe.on_policy else None
 
     for step in range(recipe.train.steps):

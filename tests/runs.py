@@ -32,7 +32,10 @@ def read_lines(path):
 
 def untimed_metrics(run_dir):
     lines = read_lines(run_dir / "metrics.jsonl")
-    return [{name: value for name, value in line.items() if not name.startswith("timing/")} for line in lines]
+    return [
+        {name: value for name, value in line.items() if not name.startswith(("timing/", "speculation/"))}
+        for line in lines
+    ]
 
 
 def final_weights(run_dir):
@@ -94,3 +97,12 @@ def flow_runs(server, name):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def engine_python(folder, change):
+    """An interpreter in which one method of the built-in engine is replaced, by an assignment such as `step = ...`."""
+    lines = ["import time", "from pawl.components.engines.builtin import BuiltinEngine as Engine", f"Engine.{change}"]
+    (folder / "sitecustomize.py").write_text("\n".join(lines))
+    (folder / "python").write_text(f'#!/bin/sh\nPYTHONPATH={folder}:$PYTHONPATH exec {sys.executable} "$@"\n')
+    (folder / "python").chmod(0o755)
+    return folder / "python"

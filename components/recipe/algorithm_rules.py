@@ -7,11 +7,9 @@ from pawl.components.recipe.algorithms import GrpoSettings, LossSettings, OnPoli
 from pawl.components.recipe.keys import is_json
 from pawl.components.recipe.optimisation import OptimizerSettings, ScheduleSettings
 from pawl.components.recipe.presets import stated_keys
+from pawl.components.recipe.rollout_rules import Idle, idle_rollout_keys, sampling_conflicts
 from pawl.components.recipe.schema import Recipe
 from pawl.components.user_code import is_reference
-
-# If it holds, the keys that begin with a prefix and one of the names would do nothing, for the reason given.
-_Idle = tuple[object, str, str, str]
 
 
 def algorithm_conflicts(recipe: Recipe) -> Iterator[str]:
@@ -26,6 +24,7 @@ def algorithm_conflicts(recipe: Recipe) -> Iterator[str]:
             yield f"algorithm.{key}.function must look like my_maths.py:{key}"
     if isinstance(recipe.algorithm, GrpoSettings | PpoSettings):
         yield from _rollout_conflicts(recipe, recipe.algorithm)
+        yield from sampling_conflicts(recipe)
         yield from _loss_conflicts(recipe.algorithm.loss)
     elif recipe.train.batch_size is None:
         yield f"algorithm.type {recipe.algorithm.type} needs train.batch_size, the rows of a step"
@@ -49,7 +48,7 @@ def own_functions(recipe: Recipe) -> dict[str, str]:
     return {key: reference for key, reference in named.items() if reference is not None}
 
 
-def _idle_keys(recipe: Recipe) -> Iterator[_Idle]:
+def _idle_keys(recipe: Recipe) -> Iterator[Idle]:
     algorithm = recipe.algorithm
     for prefix, optimizer, schedule in optimisers(recipe):
         is_named = optimizer.name not in ("adamw", "muon")
@@ -84,6 +83,7 @@ def _idle_keys(recipe: Recipe) -> Iterator[_Idle]:
         is_off = algorithm.type == "dpo" and not algorithm.sft_coef
         yield is_off, "algorithm.", "sft_length_normalised", "while algorithm.sft_coef is 0"
         return
+    yield from idle_rollout_keys(recipe)
     loss, shaping = algorithm.loss, algorithm.shaping
     yield not algorithm.kl_coef, "algorithm.", "kl", "while algorithm.kl_coef is 0"
     yield algorithm.kl.applied_to != "loss", "algorithm.kl.", "clamped_gradient sampler_weighted", "outside the loss"

@@ -1,7 +1,8 @@
-"""The defaults that differ by `algorithm.type`. Whatever a recipe states wins over them."""
+"""The defaults that differ by `algorithm.type` and by the way of sampling. Whatever a recipe states wins over them."""
 
 from collections.abc import Iterator
 from dataclasses import MISSING, fields, is_dataclass
+from functools import reduce
 from typing import Any
 
 from pawl.components.recipe.schema import Recipe
@@ -50,8 +51,19 @@ def preset_of(raw: dict[str, Any]) -> dict[str, Any]:
     return PRESETS.get(str(algorithm.get("type")), {}) if isinstance(algorithm, dict) else {}
 
 
+def _implied_by_sampling(raw: dict[str, Any]) -> dict[str, Any]:
+    def stated(dotted: str) -> Any:
+        return reduce(lambda value, name: value.get(name) if isinstance(value, dict) else None, dotted.split("."), raw)
+
+    is_asynchronous = bool(stated("rollout.max_age"))
+    implied: dict[str, Any] = {"resources.colocate": False} if is_asynchronous else {}
+    if (is_asynchronous or stated("rollout.engine.fp8") is not None) and not stated("algorithm.loss.correction.type"):
+        implied |= {"algorithm.loss.correction.type": "tis", "algorithm.loss.correction.high": 2.0}
+    return implied
+
+
 def apply_preset(raw: dict[str, Any]) -> None:
-    for dotted, value in preset_of(raw).items():
+    for dotted, value in (preset_of(raw) | _implied_by_sampling(raw)).items():
         *parents, last = dotted.split(".")
         section: Any = raw
         for parent in parents:

@@ -3,9 +3,11 @@
 step-000003/generate-1f0c.../group-000017.safetensors    one prompt group, or one stage's notes on it
 step-000003/generate-1f0c.../done.json                   written last: the stage is finished
 step-000003/trained.json                                 the step's updates were applied; never changed
+ahead/generate-96-7be2.../                               from draw 96 on, for a step that has yet to take it over
 """
 
 import hashlib
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -20,6 +22,7 @@ from pawl.components.handles import STAGES, Batch, Metrics, PackedBatch, Progres
 from pawl.components.records import Annotation, Grade, Group, Layout, Plan, Prompt, Sample, Update
 from pawl.components.storage import files
 
+AHEAD = -1  # In place of a step.
 _DONE = "done.json"
 _SAMPLE_ARRAYS = ("token_ids", "loss_mask")
 _SAMPLE_VALUES = [field.name for field in fields(Sample) if field.name not in (*_SAMPLE_ARRAYS, "columns")]
@@ -38,7 +41,7 @@ class Journal:
         self.folder = folder
 
     def entry(self, step: int, stage: str, *inputs: Any) -> str:
-        return f"{files.step_name(step)}/{stage}-{files.digest_of(*inputs)[:16]}"
+        return f"{self.step_folder(step).name}/{stage}-{files.digest_of(*inputs)[:16]}"
 
     def finish(self, entry: str, batch: Batch, figures: Metrics | None = None) -> None:
         """`batch` is what the stage was given. It wrote a file for each group. `figures` join the step's metrics."""
@@ -58,7 +61,7 @@ class Journal:
         return files.steps_in(self.folder)
 
     def step_folder(self, step: int) -> Path:
-        return self.folder / files.step_name(step)
+        return self.folder / ("ahead" if step == AHEAD else files.step_name(step))
 
     def entries(self, step: int) -> list[str]:
         return sorted(f"{path.parent.name}/{path.name}" for path in self.step_folder(step).glob("[!.]*-*"))
@@ -94,6 +97,19 @@ class Journal:
         arrays = {s.id: {"token_ids": s.token_ids, "loss_mask": s.loss_mask, **s.columns} for s in group.samples}
         self._write(entry, group.id, {"prompt": group.prompt, "samples": values}, arrays)
 
+    def samples_so_far(self, entry: str, group_id: int) -> tuple[Sample, ...]:
+        """What an unfinished entry has of this group. If that is damaged, it has nothing."""
+        try:
+            return self._read_group(Batch(AHEAD, (group_id,), (entry,)), group_id).samples
+        except DamagedError:
+            return ()
+
+    def take_over(self, source: str, entry: str, group_ids: Iterable[int]) -> None:
+        """Give an entry the files of one that was made ahead."""
+        for group_id in group_ids:
+            self._group_file(entry, group_id).unlink(missing_ok=True)
+            files.link_or_copy(self._group_file(source, group_id), self._group_file(entry, group_id))
+
     def write_annotations(self, entry: str, groups: Iterable[Group], notes: Mapping[str, Annotation]) -> None:
         """`notes` has an annotation for the id of every sample in `groups`."""
         for group in groups:
@@ -119,7 +135,7 @@ class Journal:
         record = files.read_record(self.trained_file(step))
         if record is None:
             return None
-        batch = Batch(step, tuple(record["batch"]["group_ids"]), tuple(record["batch"]["entries"]))
+        batch = Batch(**record["batch"] | {"entries": tuple(record["batch"]["entries"])})
         updates = [Update(**update) for update in record["updates"]]
         return StepRecord(TrainedStep(batch, Progress(**record["progress"]), record["metrics"]), updates)
 
@@ -140,6 +156,11 @@ class Journal:
         for later in self.steps():
             if later > step:
                 files.remove_folder(self.step_folder(later))
+
+    def forget_ahead(self, before_draw: float = math.inf) -> None:
+        for entry in self.entries(AHEAD):
+            if int(stage_of(entry).rpartition("-")[2]) < before_draw:
+                files.remove_folder(self.folder / entry)
 
     def forget_through(self, last_step: int) -> None:
         for step in self.steps():

@@ -9,6 +9,7 @@ from pathlib import Path
 from pawl.components.errors import InputError
 from pawl.components.handles import Progress
 from pawl.components.storage import files
+from pawl.components.storage.journal import AHEAD
 from pawl.components.storage.run_directory import RunDirectory
 
 
@@ -30,11 +31,12 @@ def repair(directory: RunDirectory, tell: Callable[[str], None]) -> SoundState:
         for step in steps:
             faults = list(directory.journal.faults(step))
             if faults:
-                tell(f"The journal of step {step} is damaged: {faults[0][1]}.")
+                part = "what was sampled ahead" if step == AHEAD else f"step {step}"
+                tell(f"The journal of {part} is damaged: {faults[0][1]}.")
             for path, _ in faults:
                 aside.move(path)
 
-    check_journal([step for step in directory.journal.steps() if step > finished])
+    check_journal([*(step for step in directory.journal.steps() if step > finished), AHEAD])
     checkpoint = directory.checkpoints.progress(_newest_sound_checkpoint(directory, finished, aside, tell))
     check_journal([step for step in directory.journal.steps() if checkpoint.step < step <= finished])
 
@@ -92,6 +94,7 @@ def _rewind(directory: RunDirectory, step: int, aside: _Aside) -> None:
         directory.checksums.forget(later)
         for path in later:
             aside.move(path)
+    aside.move(journal.step_folder(AHEAD))
     for number in reversed([number for number in journal.steps() if number > step]):
         kept = journal.entries_before(number, "train") if number == step + 1 else []
         for entry in set(journal.entries(number)) - set(kept):

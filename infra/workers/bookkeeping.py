@@ -23,10 +23,18 @@ def record_step(
     """From here on the step is immutable. `results` are by pool, rank and update."""
     batch, plan = packed.batch, journal.plan(packed)
     metrics = journal.figures(batch) | prefixed("train", update_figures(plan, results))
-    trained = TrainedStep(batch, Progress(batch.step, max(batch.group_ids) + 1), metrics)
+    trained = TrainedStep(batch, Progress(batch.step, batch.next_draw or max(batch.group_ids) + 1), metrics)
     journal.record_trained(StepRecord(trained, [update for update, _ in plan]))
     return trained
 
 
 def prune(_: object, directory: RunDirectory, settings: CheckpointSettings, finished_step: int) -> None:
     prune_checkpoints(directory, settings, finished_step)
+
+
+def take_over(_: object, journal: Journal, source: str, entry: str, group_ids: Sequence[int]) -> None:
+    journal.take_over(source, entry, group_ids)
+
+
+def forget_ahead(_: object, journal: Journal, before_draw: int) -> None:
+    journal.forget_ahead(before_draw)

@@ -1,12 +1,16 @@
 """One grader, which also does the other work on samples that needs no model."""
 
+import contextlib
+import threading
+
 from pawl.components.environments.failures import Outcome, outcomes_of
 from pawl.components.environments.grader import Grader
 from pawl.components.handles import Batch
 from pawl.components.recipe.algorithms import GrpoSettings
+from pawl.components.recipe.data_rules import needs_gpu_graders
 from pawl.components.selection import has_signal, selection_figures
 from pawl.components.storage.files import write_lines
-from pawl.components.summary import Summary, rollout_row, summarise_training, summarise_validation
+from pawl.components.summary import Summary, age_figures, rollout_row, summarise_training, summarise_validation
 from pawl.infra.workers.setup import WorkerSetup
 
 
@@ -15,12 +19,19 @@ class GraderWorker:
         self._share = slice(rank, None, size)
         self._recipe = setup.recipe
         self._directory = setup.run_directory()
-        self._grader = Grader(setup.recipe)
-        self._grader.require_code(setup.reward_code)
+        self._reward_code = setup.reward_code
+        self._idle = [self._new_grader()]
+        # Batches that are graded at once have processes of their own, but take turns on one reward model.
+        self._turn = threading.Lock() if needs_gpu_graders(setup.recipe) else contextlib.nullcontext()
 
     def score(self, entry: str, batch: Batch) -> list[Outcome]:
         groups = self._directory.journal.read(batch, batch.group_ids[self._share])
-        notes = self._grader.annotate(groups)
+        with self._turn:
+            grader = self._take_grader()
+            try:
+                notes = grader.annotate(groups)
+            finally:
+                self._idle.append(grader)
         self._directory.journal.write_annotations(entry, groups, notes)
         return outcomes_of(groups, notes)
 
@@ -32,7 +43,10 @@ class GraderWorker:
         self._directory.checksums.record([self._directory.rollouts_file(batch.step, held_out)])
         if held_out:
             return summarise_validation(groups)
-        return summarise_training(groups, self._recipe.logging.sample_rollouts)
+        summary = summarise_training(groups, self._recipe.logging.sample_rollouts)
+        if self._recipe.rollout.max_age and self._recipe.mode == "train":
+            summary.metrics.update(age_figures(groups, batch.step))
+        return summary
 
     def with_signal(self, batch: Batch) -> list[int]:
         """The ids of the groups that dynamic sampling may keep."""
@@ -48,3 +62,14 @@ class GraderWorker:
         for group in chosen:
             self._directory.journal.write_group(entry, group)
         return selection_figures(sampled, chosen)
+
+    def _take_grader(self) -> Grader:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self._new_grader()
+
+    def _new_grader(self) -> Grader:
+        grader = Grader(self._recipe)
+        grader.require_code(self._reward_code)
+        return grader

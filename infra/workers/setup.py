@@ -21,6 +21,7 @@ class WorkerSetup:
     threads: int
     single_node: bool
     launch_id: str = ""  # New for each start, so that ranks do not meet those of an earlier one.
+    engine_gpus: tuple[str, ...] = ()  # Of all replicas in turn, if each has several.
 
     def run_directory(self) -> RunDirectory:
         if not self.directory.is_dir():

@@ -20,12 +20,24 @@ from pawl.components.own_maths import load_own_maths
 from pawl.components.packing.microbatches import Packing
 from pawl.components.packing.plan import lay_out, pack_samples
 from pawl.components.recipe.schema import Recipe
-from pawl.components.records import Annotation, Group, Plan, Role, Sample, Update, samples_of
+from pawl.components.records import (
+    OLD_LOGPROBS,
+    SAMPLER_LOGPROBS,
+    Annotation,
+    Group,
+    Plan,
+    Role,
+    Sample,
+    Sampling,
+    Update,
+    samples_of,
+)
 from pawl.components.trainers.base import LogprobQuery, UpdateResult
 from pawl.components.updates import plan_updates
 from pawl.infra.memory import if_out_of_memory
-from pawl.infra.workers.compute import LOADING_ADVICE, WireBucket, join_ranks, prepare_process, to_wire
+from pawl.infra.workers.compute import LOADING_ADVICE, join_ranks, prepare_process
 from pawl.infra.workers.setup import WorkerSetup
+from pawl.infra.workers.weight_link import Loan, Manifest, WeightLink
 
 _LONG_SAMPLE = "A sample longer than that goes through alone: if so, start a new run with a lower model.max_length."
 
@@ -60,6 +72,7 @@ class TrainerWorker:
         self._share = self._trainer.share
         self._forward_packing = replace(self._packing, budget=train.logprob_tokens or train.microbatch_tokens)
         self._buckets: Iterator[dict[str, Tensor]] = iter(())
+        self.link = WeightLink(setup, device)
         self._writer = ThreadPoolExecutor(1, "pawl-checkpoint")
         self._saving: Future[float] | None = None
 
@@ -119,13 +132,23 @@ class TrainerWorker:
         tally = self._trainer.evaluate(microbatches, loss, dict.fromkeys(counts, 1.0), self._algorithm.sampling)
         return (tally, sum(counts.values())) if self._share.reports else (Tally(), 0.0)
 
-    def next_weight_bucket(self, is_first: bool) -> WireBucket | None:
-        """All ranks are called together. The first returns the bucket, and None after the last."""
+    def next_weight_bucket(self, is_first: bool) -> Manifest | None:
+        """All ranks are called together. The first offers the bucket to the engines, and None after the last."""
         if is_first:
             limit = self._recipe.rollout.engine.weight_bucket_mb << 20
             self._buckets = self._trainer.weight_buckets(limit)
         bucket = next(self._buckets, None)
-        return to_wire(bucket) if bucket and self._rank == 0 else None
+        return self.link.offer(bucket) if self._rank == 0 else None
+
+    def lend_weight_bucket(self) -> Loan | None:
+        return self.link.lend()
+
+    def mismatch(self, batch: Batch) -> dict[int, float]:
+        """By group of this share: the mean size of the gap between the sampler's logprobs and the policy's."""
+        samples = samples_of(self._journal.read(batch, batch.group_ids[self._share.index :: self._share.count]))
+        notes = self._ask(samples, {OLD_LOGPROBS: LogprobQuery("policy", Sampling())})
+        gaps = (notes[x.id].columns[OLD_LOGPROBS] - x.columns[SAMPLER_LOGPROBS] for x in samples)
+        return {x.group_id: float(abs(gap[x.loss_mask]).mean()) for x, gap in zip(samples, gaps, strict=True)}
 
     def begin_saving(self, progress: Progress, first_part: int, parts: int) -> None:
         """Returns as soon as the save before has ended. The files are written while later calls run."""

@@ -41,7 +41,7 @@ def test_validation_has_its_own_sampling_and_row_cap(recipe_with):
 
 def test_a_completion_never_runs_past_max_length(recipe_with, device):
     inputs = open_inputs(recipe_with("model.max_length=9"))
-    engine = build_engine(inputs.recipe, inputs.model.files, device, str)
+    engine = build_engine(inputs.recipe, inputs.model, device, str)
     samples = samples_of(roll_out(engine, inputs.train.draw(range(3)), inputs.rollout_spec(), str))
     assert max(len(sample.token_ids) for sample in samples) == 9
     assert "less room" in inputs.notes()[0]

@@ -1,0 +1,93 @@
+"""One replica's sampling: orders go in, and samples reach the journal as they finish."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from pawl.components.engines.base import Engine
+from pawl.components.records import Group, Prompt, Sample
+from pawl.components.rollout import RolloutSpec, request_for, sample_of
+from pawl.components.storage.journal import Journal
+
+_SECONDS_BETWEEN_PARTS = 2  # A group's file is written anew each time that it grows.
+
+
+@dataclass(frozen=True)
+class Report:
+    finished: list[str]  # The entries of which the journal now has this replica's whole share.
+    is_busy: bool
+    counts: Counter[str]
+
+
+@dataclass(eq=False)
+class _OpenGroup:
+    entry: str
+    prompt: Prompt
+    size: int
+    samples: dict[int, Sample]  # By their place in the group.
+
+
+class RolloutQueue:
+    """If it `resumes`, what the journal has of an unfinished share is not sampled again. That changes which requests
+    meet in a batch, and so the last bits. Of several ranks that sample the same share together, one `writes`.
+    """
+
+    def __init__(
+        self, engine: Engine, journal: Journal, decode: Callable[[list[int]], str], resumes: bool, writes: bool = True
+    ) -> None:
+        self._engine, self._journal, self._decode = engine, journal, decode
+        self._resumes, self._writes = resumes, writes
+        self._samples_due: dict[str, int] = {}
+        self._unwritten: set[_OpenGroup] = set()
+        self._parts_written_at = 0.0
+
+    def add(self, entry: str, prompts: Sequence[Prompt], spec: RolloutSpec) -> None:
+        groups = [_OpenGroup(entry, x, spec.samples_per_prompt, self._stored(entry, x)) for x in prompts]
+        if not self._resumes and any(len(group.samples) < group.size for group in groups):
+            groups = [_OpenGroup(entry, x, spec.samples_per_prompt, {}) for x in prompts]
+        missing = [(group, index) for group in groups for index in range(group.size) if index not in group.samples]
+        self._engine.submit({(group, index): request_for(group.prompt, index, spec) for group, index in missing})
+        self._samples_due[entry] = len(missing)
+
+    def work(self, seconds: float) -> Report:
+        """Returns early once an entry is finished."""
+        end = time.monotonic() + seconds
+        try:
+            while self._engine.is_busy:
+                self._step()
+                if time.monotonic() > end or 0 in self._samples_due.values():
+                    break
+        except Exception:
+            self._write_parts()
+            raise
+        if time.monotonic() > self._parts_written_at + _SECONDS_BETWEEN_PARTS:
+            self._write_parts()
+        finished = [entry for entry, due in self._samples_due.items() if not due]
+        self._samples_due = {entry: due for entry, due in self._samples_due.items() if due}
+        return Report(finished, self._engine.is_busy, self._engine.take_counts())
+
+    def _step(self) -> None:
+        for name, completion in self._engine.step().items():
+            group, index = cast(tuple[_OpenGroup, int], name)
+            group.samples[index] = sample_of(group.prompt, index, completion, self._decode)
+            self._samples_due[group.entry] -= 1
+            if len(group.samples) == group.size:
+                self._write(group)
+            elif self._resumes:
+                self._unwritten.add(group)
+
+    def _write_parts(self) -> None:
+        for group in list(self._unwritten):
+            self._write(group)
+        self._parts_written_at = time.monotonic()
+
+    def _write(self, group: _OpenGroup) -> None:
+        self._unwritten.discard(group)
+        if self._writes:
+            samples = tuple(group.samples[index] for index in sorted(group.samples))
+            self._journal.write_group(group.entry, Group(group.prompt, samples))
+
+    def _stored(self, entry: str, prompt: Prompt) -> dict[int, Sample]:
+        return {int(x.id.rpartition("-")[2]): x for x in self._journal.samples_so_far(entry, prompt.draw)}

@@ -1,0 +1,38 @@
+"""What the settings of sampling imply, and which of them are refused."""
+
+import pytest
+
+from pawl.components.errors import InputError
+
+
+@pytest.mark.parametrize("words", ["rollout.max_age=1", "rollout.engine.type=vllm rollout.engine.fp8={}"])
+def test_a_sampler_that_is_not_the_policy_turns_the_correction_on(recipe_with, words):
+    recipe = recipe_with(*words.split())
+    assert (recipe.algorithm.loss.correction.type, recipe.algorithm.loss.correction.high) == ("tis", 2)
+    assert recipe.resources.colocate == (not recipe.rollout.max_age)
+    own = recipe_with(*words.split(), "algorithm.loss.correction.type=untruncated").algorithm.loss.correction
+    assert (own.type, own.high) == ("untruncated", None)
+    with pytest.raises(InputError, match="needs a correction"):
+        recipe_with(*words.split(), "algorithm.loss.correction.type=none")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("rollout.max_age=1 resources.colocate=true", "set resources.colocate=false"),
+        ("rollout.in_flight_updates=true", "no effect while rollout.max_age is 0"),
+        (".type=megatron", "set train.backend.type=megatron"),
+        (".type=megatron train.backend.type=megatron rollout.max_age=1", "type megatron cannot"),
+        (".type=megatron train.backend.type=megatron .replicas=2", "replicas has no effect"),
+        (".tensor_parallel=2", "use vllm or sglang"),
+        (".fp8={}", "use vllm or sglang"),
+        (".options.enforce_eager=true", "use vllm or sglang"),
+        (".speculation.method=eagle .speculation.model=x", "needs rollout.engine.type vllm or sglang"),
+        (".type=vllm .speculation.method=eagle", "needs rollout.engine.speculation.model"),
+        (".speculation.model=x", "no effect with method ngram"),
+        (".speculation.ngram_min=9", "ngram_min is above ngram_max"),
+    ],
+)
+def test_what_cannot_work_is_refused(recipe_with, words, message):
+    with pytest.raises(InputError, match=message):
+        recipe_with(*(f"rollout.engine{word}" if word.startswith(".") else word for word in words.split()))

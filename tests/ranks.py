@@ -9,7 +9,9 @@ from multiprocessing.connection import wait
 import psutil
 
 SECONDS = 200
-_MOST_THREADS = 130  # Each trainer leaves process groups behind, whose polling threads would come to starve the rest.
+_MOST_THREADS = 250  # Each trainer leaves process groups behind, whose polling threads would come to starve the rest.
+_PRELOADED = ["tests.parity", "peft", "torch._dynamo", "torch.distributed.fsdp", "transformers.modeling_utils"]
+_PRELOADED += [f"pawl.components.trainers.{name}" for name in ("torch_building", "sharding.team")]
 
 
 class RankGroup:
@@ -48,7 +50,7 @@ class RankGroup:
     def _start(self):
         # Forked from a server that has made the slow imports once.
         context, self._starts = multiprocessing.get_context("forkserver"), self._starts + 1
-        context.set_forkserver_preload(["tests.parity", "pawl.components.trainers.torch_building", "peft"])
+        context.set_forkserver_preload(_PRELOADED)
         store = self._folder / f"store-{self.size}-{self._starts}"
         for rank in range(self.size):
             ours, theirs = context.Pipe()

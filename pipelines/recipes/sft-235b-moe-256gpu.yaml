@@ -1,4 +1,4 @@
-# SFT with Megatron Core on 32 nodes with 8 GPUs of 80 GB. The built-in engine cannot hold this model, so it is not RL.
+# SFT with Megatron Core on 32 nodes with 8 GPUs of 80 GB.
 # Sized by calculation (docs/scaling.md); it has not been run. Put your own conversations in place of the data.
 model:
   name: Qwen/Qwen3-235B-A22B

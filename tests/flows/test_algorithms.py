@@ -17,12 +17,7 @@ from tests.family import OFFLINE, ON_POLICY, OWN_CODE, STEPS, family_recipe
 from tests.plain_loop import plain_steps
 from tests.runs import assert_same_run, descendants, read_lines, untimed_metrics
 
-pytestmark = pytest.mark.usefixtures("prefect_server", "cluster")
-CORE = ("ppo", "dpo")  # Between them, these go through both step flows and every pool.
-
-
-def cases(names):
-    return [pytest.param(name, marks=pytest.mark.slow if name in CORE else pytest.mark.algorithms) for name in names]
+pytestmark = [pytest.mark.algorithms, pytest.mark.usefixtures("prefect_server", "cluster")]
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +36,7 @@ def train(toy, folder):
     return train
 
 
-@pytest.mark.parametrize("name", cases(ON_POLICY))
+@pytest.mark.parametrize("name", ON_POLICY)
 def test_reward_rises(train, name):
     _, *steps = untimed_metrics(train(name))
     key = "train/rewards/digits" if name == "gdpo" else "train/reward"
@@ -50,14 +45,14 @@ def test_reward_rises(train, name):
     assert all(step.get("train/token_mult_prob_error", 1) < 1.001 for step in steps)
 
 
-@pytest.mark.parametrize("name", cases(OFFLINE))
+@pytest.mark.parametrize("name", OFFLINE)
 def test_held_out_loss_falls(train, name):
     first, *_, last = untimed_metrics(train(name))
     assert last["validation/loss"] < first["validation/loss"] / 2
     assert (last["validation/samples"], last.get("validation/accuracy", 1)) == (6, 1)
 
 
-@pytest.mark.parametrize("name", cases(["ppo-ranks", "dpo"]))
+@pytest.mark.parametrize("name", ["ppo-ranks", "dpo"])
 def test_two_ranks_learn_as_one_process_does(train, toy, folder, name):
     plain = islice(plain_steps(load_recipe(*family_recipe(name, toy, folder))), 3)
     for line, (samples, loss, _) in zip(untimed_metrics(train(name))[1:4], plain, strict=True):
@@ -68,7 +63,7 @@ def test_two_ranks_learn_as_one_process_does(train, toy, folder, name):
             assert line["train/critic/values_mean"] == pytest.approx(values.mean(), rel=1e-2)
 
 
-@pytest.mark.parametrize("name", cases(ON_POLICY | OFFLINE))
+@pytest.mark.parametrize("name", ON_POLICY | OFFLINE)
 def test_a_killed_run_continues_bit_for_bit(train, name, tmp_path):
     expected, notes, victim = train(name), [], "Critic" if name in ("ppo", "ppo-ranks") else "Trainer"
 
@@ -81,7 +76,6 @@ def test_a_killed_run_continues_bit_for_bit(train, name, tmp_path):
     assert {"Continuing from the checkpoint of step 4.", "Replayed step 6."} <= set(notes)
 
 
-@pytest.mark.algorithms
 def test_dynamic_sampling_trains_on_whole_groups_that_differ_and_reports_on_all(train):
     run_dir = train("dapo")
     for line in untimed_metrics(run_dir)[1:]:
@@ -95,7 +89,6 @@ def test_dynamic_sampling_trains_on_whole_groups_that_differ_and_reports_on_all(
     assert first["train/reward"] < first["train/filtered_reward"]
 
 
-@pytest.mark.algorithms
 def test_dynamic_sampling_is_bounded(train, tmp_path):
     (tmp_path / "rare.py").write_text(
         "def score(prompt, text, row):\n    return len(set(text) & set('abcdefgh')) * (prompt == 'a 1')\n"
@@ -111,13 +104,11 @@ def test_dynamic_sampling_is_bounded(train, tmp_path):
     )
 
 
-@pytest.mark.algorithms
 def test_a_step_of_the_critic_s_warm_up_verifies(train, tmp_path):
     run_dir = train("ppo", "train.steps=2", run_dir=tmp_path)
     assert pipelines.verify(run_dir, step=1).items() >= {"faults": [], "replayed_step": 1}.items()
 
 
-@pytest.mark.slow
 def test_the_critic_warms_up_alone_and_comes_to_predict_returns(train):
     _, first, second, *_, last = untimed_metrics(train("ppo"))
     assert (first["train/updates"], "train/loss" in first, second["train/updates"]) == (0, False, 2)
@@ -125,7 +116,6 @@ def test_the_critic_warms_up_alone_and_comes_to_predict_returns(train):
     assert 0.1 < last["train/critic/returns_mean"] / 2 < last["train/critic/values_mean"] < 1
 
 
-@pytest.mark.slow
 def test_an_offline_lora_run_verifies_and_its_adapter_is_its_model(train, folder):
     run_dir, ids = train("dpo"), torch.arange(6, 20)[None]
     merged, base = (AutoModelForCausalLM.from_pretrained(path) for path in (run_dir / "model", folder / "sharp"))
@@ -138,7 +128,6 @@ def test_an_offline_lora_run_verifies_and_its_adapter_is_its_model(train, folder
         pipelines.fork(run_dir, "model.lora.rank=8", at_step=8)
 
 
-@pytest.mark.algorithms
 def test_a_trained_reward_model_serves_as_an_environment(train, toy, tmp_path):
     scorer = train("reward_model") / "model"
     recipe = toy | {"environment": {"type": "reward_model", "model": str(scorer)}}
@@ -153,7 +142,6 @@ def test_a_trained_reward_model_serves_as_an_environment(train, toy, tmp_path):
     assert row["reward"] == pytest.approx(score, abs=1e-4)
 
 
-@pytest.mark.algorithms
 def test_an_edited_loss_is_another_run(train, toy, folder):
     run_dir = train("own")
     recipe, overrides = family_recipe("own", toy, folder)

@@ -73,6 +73,13 @@ def node(arguments: Namespace) -> None:
         pipelines.node(arguments.address, **options, listener=ProgressPrinter())
 
 
+def engine(arguments: Namespace) -> None:
+    options = {"cpu": arguments.cpu, "path": arguments.path, "listener": ProgressPrinter()}
+    python = pipelines.install_engine(arguments.engine, **options)
+    where = f" rollout.engine.python={python}" if arguments.path else ""
+    print(f"Installed. Select it with rollout.engine.type={arguments.engine}{where}")
+
+
 def init(arguments: Namespace) -> None:
     print(f"Made {', '.join(pipelines.init(arguments.directory))} in {Path(arguments.directory).absolute()}.")
     print("Run `dvc repro` there to prepare, train and evaluate. Then put your own rows in data/raw.jsonl.")
@@ -152,5 +159,5 @@ def _shortened(text: str, limit: int = 400) -> str:
 
 COMMANDS: dict[str, Callable[[Namespace], None]] = {
     "eval": evaluate,
-    **{f.__name__: f for f in (train, check, score, status, ui, export, fork, verify, serve, init, node)},
+    **{f.__name__: f for f in (train, check, score, status, ui, export, fork, verify, serve, init, node, engine)},
 }

@@ -37,6 +37,9 @@ def build_parser() -> argparse.ArgumentParser:
     roles = node.add_subparsers(dest="role", required=True, metavar="ROLE")
     head = roles.add_parser("head", help="start a cluster")
     join = roles.add_parser("join", help="join a cluster")
+    engine = command("engine", "manage the environments of vllm and sglang")
+    actions = engine.add_subparsers(dest="action", required=True, metavar="ACTION")
+    install = actions.add_parser("install", help="make a Python environment that holds an engine")
 
     for taker in (train, check, score):
         taker.add_argument("recipe", metavar="RECIPE", help=_RECIPE_HELP)
@@ -75,6 +78,9 @@ def build_parser() -> argparse.ArgumentParser:
         taker.add_argument("--address", metavar="IP", required=True, help="where other nodes reach this machine")
         taker.add_argument("--cpus", metavar="N", type=int, help="cores to offer (default: all)")
         taker.add_argument("--gpus", metavar="N", type=int, help="GPUs to offer (default: all)")
+    install.add_argument("engine", choices=("vllm", "sglang"))
+    install.add_argument("--cpu", action="store_true", help="for trying it without a GPU; slow")
+    install.add_argument("--path", metavar="DIR", help="a new folder (default: engines/ENGINE in Pawl's home)")
     for taker in (check, status, verify, evaluate):
         taker.add_argument("--json", action="store_true", help="print JSON")
     return parser

@@ -9,6 +9,7 @@ from pawl.pipelines.exporting import export
 from pawl.pipelines.forking import fork, rerun
 from pawl.pipelines.initialising import init
 from pawl.pipelines.inspecting import status, ui
+from pawl.pipelines.installing import install_engine
 from pawl.pipelines.nodes import node
 from pawl.pipelines.scoring import score
 from pawl.pipelines.serving import serve
@@ -21,6 +22,7 @@ __all__ = [
     "export",
     "fork",
     "init",
+    "install_engine",
     "node",
     "rerun",
     "score",

@@ -1,0 +1,100 @@
+"""Starting vLLM or SGLang as a recipe describes it."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pawl.components.engines.external.arguments import Launch, engine_arguments
+from pawl.components.engines.external.client import ExternalEngine
+from pawl.components.engines.external.environment import find_environment
+from pawl.components.engines.external.process import EngineProcess
+from pawl.components.engines.external.refusals import external_conflicts
+from pawl.components.engines.external.staging import Staging
+from pawl.components.engines.external.variables import child_variables
+from pawl.components.engines.external.weights import CheckpointFormat
+from pawl.components.engines.stopping import Decode
+from pawl.components.errors import InputError
+from pawl.components.models.files import ModelFiles, find_files
+from pawl.components.models.hardware import choose_dtype
+from pawl.components.models.language_model import LanguageModel
+from pawl.components.recipe.engine import EngineSettings
+from pawl.components.recipe.schema import Recipe
+
+_TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
+
+
+def build_external_engine(
+    recipe: Recipe,
+    files: ModelFiles,
+    device: torch.device,
+    decode: Decode,
+    *,
+    max_length: int,
+    blank: bool,
+    gpus: Sequence[str] = (),
+    threads: int = 1,
+) -> ExternalEngine:
+    """A `blank` one reads no weights and must be sent them. Any other reads the folder's, and ignores `fp8`.
+
+    `gpus` are the replica's, as CUDA_VISIBLE_DEVICES names them. Empty, they are this process's.
+    """
+    settings, on_gpu = recipe.rollout.engine, device.type == "cuda"
+    if problems := list(external_conflicts(recipe)):
+        raise InputError("; ".join(problems))
+    environment = find_environment(settings)
+    _require_fitting_device(settings, on_gpu, environment.uses_stand_ins)
+    folder, dtype = files.local_folder(), choose_dtype(recipe.model.precision, device)
+    model = LanguageModel.blank(folder, recipe.model.trust_remote_code)
+    weights = CheckpointFormat(model, dtype, device, settings.fp8 if blank else None)
+    launch = Launch(
+        folder=str(folder),
+        dtype=str(dtype).removeprefix("torch."),
+        max_length=max_length,
+        on_gpu=on_gpu,
+        blank=blank,
+        shares_gpu=blank and recipe.resources.colocate,
+        trust_remote_code=recipe.model.trust_remote_code,
+        drafter=_drafter_folder(settings),
+        config_changes=_config_changes(folder, model, weights),
+    )
+    arguments = engine_arguments(settings, launch)
+    threads = max(1, threads // settings.tensor_parallel)
+    process = EngineProcess(
+        _TITLES[settings.type],
+        environment.python,
+        f"{settings.type}_{'cpu' if environment.uses_stand_ins else 'driver'}",
+        child_variables(settings.type, environment.python, on_gpu, gpus, threads),
+        settings.timeout,
+    )
+    process.start(arguments)
+    # Ranks on other GPUs could open this one's memory only at the price of a context on it, or over peer access.
+    staging = Staging(device if settings.tensor_parallel == 1 else torch.device("cpu"))
+    has_weights = arguments["load_format"] != "dummy"
+    return ExternalEngine(process, weights, staging, decode, settings.weight_bucket_mb << 20, has_weights)
+
+
+def _require_fitting_device(settings: EngineSettings, on_gpu: bool, uses_stand_ins: bool) -> None:
+    if on_gpu and uses_stand_ins:
+        raise InputError(
+            f"rollout.engine.type: this {settings.type} was installed with --cpu, and the run is on GPUs. "
+            "Install it without, or set resources.gpus_per_node=0."
+        )
+    if settings.type == "sglang" and settings.speculation and not on_gpu:
+        raise InputError("rollout.engine.speculation: on a CPU SGLang checks drafts greedily, whatever the temperature")
+
+
+def _drafter_folder(settings: EngineSettings) -> str | None:
+    if not settings.speculation or not settings.speculation.model:
+        return None
+    return str(find_files(settings.speculation.model, None, "rollout.engine.speculation.model", True).folder)
+
+
+def _config_changes(folder: Path, model: LanguageModel, weights: CheckpointFormat) -> dict[str, Any]:
+    changes: dict[str, Any] = {"quantization_config": weights.fp8.quantization_config} if weights.fp8 else {}
+    is_tied = getattr(model.module.config, "tie_word_embeddings", False)
+    if json.loads((folder / "config.json").read_text()).get("tie_word_embeddings", True) and not is_tied:
+        changes["tie_word_embeddings"] = False  # The files may hold two tensors, whatever config.json says.
+    return changes

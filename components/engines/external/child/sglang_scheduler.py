@@ -1,0 +1,50 @@
+"""What Pawl adds to each of SGLang's ranks, through its hooks for samplers and weight loaders."""
+
+import pickle
+from typing import Any
+
+import torch
+from sglang.srt.layers.sampler import Sampler, register_sampler_backend, sampling_from_probs_torch
+from sglang.srt.managers.scheduler import run_scheduler_process
+from torch import Tensor
+
+from .buckets import read_bucket
+
+
+class FilteringSampler(Sampler):
+    """SGLang's own reports logprobs from before top-k and top-p, and takes top-p from before top-k."""
+
+    def forward(self, logits_output: Any, sampling_info: Any, *rest: Any, **named: Any) -> Tensor:
+        if sampling_info.facts.truncates and not sampling_info.facts.all_greedy:
+            _filter(logits_output.next_token_logits, sampling_info)
+        return super().forward(logits_output, sampling_info, *rest, **named)
+
+    def _sample_from_probs(self, probs: Tensor, sampling_info: Any, positions: Tensor, _: bool) -> tuple[Tensor, None]:
+        """One way to draw for every batch, or a request's tokens would depend on its neighbours' settings."""
+        tokens = sampling_from_probs_torch(probs, sampling_info.sampling_seeds, positions)
+        if sampling_info.facts.any_greedy:
+            tokens = torch.where(sampling_info.top_ks == 1, probs.argmax(-1).to(tokens.dtype), tokens)
+        return tokens, None
+
+
+def _filter(logits: Tensor, sampling_info: Any) -> None:
+    """In place. As in the trainer, equal logits are kept or removed together. A top-k of 1 is SGLang's greedy."""
+    size, top_ks, top_ps = logits.shape[-1], sampling_info.top_ks[:, None].long(), sampling_info.top_ps[:, None]
+    ranked = logits.sort(descending=True).values
+    floor = ranked.gather(1, torch.where(top_ks == 1, size, top_ks.clamp(max=size)) - 1)
+    if sampling_info.facts.need_top_p:
+        probabilities = (ranked.masked_fill(ranked < floor, -torch.inf) / sampling_info.temperatures).softmax(-1)
+        short_of_mass = (probabilities.cumsum(-1, dtype=torch.float64) < top_ps).sum(-1, keepdim=True)
+        floor = torch.where(top_ps < 1, floor.maximum(ranked.gather(1, short_of_mass.clamp(max=size - 1))), floor)
+    logits.masked_fill_(logits < floor, -torch.inf)
+
+
+def load_bucket(model: Any, named_tensors: list[tuple[str, Tensor]]) -> None:
+    """The one name says where the real tensors are."""
+    ((description, _),) = named_tensors
+    model.load_weights(read_bucket(pickle.loads(bytes.fromhex(description))))
+
+
+def run(*arguments: Any, **named: Any) -> None:
+    register_sampler_backend("pytorch", FilteringSampler)  # The name that its deterministic mode insists on.
+    run_scheduler_process(*arguments, **named)

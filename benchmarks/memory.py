@@ -20,7 +20,7 @@ from tests.ranks import RankGroup
 
 _SHAPE = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 16, "vocab_size": 8192}
 _HEADS = {"num_attention_heads": 16, "num_key_value_heads": 4, "initializer_range": 0.02}
-_TOKENS = 256
+_TOKENS = 64
 _LAYOUTS = [
     *((ranks, "type=torch") for ranks in (1, 2, 4)),
     (4, f"type=torch {SP}"),
@@ -78,7 +78,7 @@ def main() -> None:
         for ranks, layout in _LAYOUTS:
             case = Case("sft", model, (f"train.microbatch_tokens={_TOKENS}",), layout)
             with tempfile.TemporaryDirectory() as folder:
-                group = RankGroup(ranks, Path(folder))
+                group = RankGroup(ranks, Path(folder), seconds=1800)
                 peaks = np.max(group.run(_measure, Case("sft", tiny, (), layout), case, Path(folder)), 0).tolist()
                 group.close()
             blank = dry_build(case.recipe(), case.files, "policy")

@@ -15,7 +15,8 @@ _PRELOADED += [f"pawl.components.trainers.{name}" for name in ("torch_building",
 
 
 class RankGroup:
-    def __init__(self, size, folder):
+    def __init__(self, size, folder, seconds=SECONDS):
+        self._seconds = seconds
         self.size, self._folder, self._starts, self._members = size, folder, 0, []
 
     def run(self, function, *arguments):
@@ -27,7 +28,7 @@ class RankGroup:
             for pipe in waiting:
                 pipe.send((function, arguments))
             while waiting:
-                ready = wait(waiting, SECONDS)
+                ready = wait(waiting, self._seconds)
                 assert ready, "the ranks hang"
                 for pipe in ready:
                     results[pipe], failure = pipe.recv()

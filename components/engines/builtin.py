@@ -12,7 +12,7 @@ from pawl.components.engines.narrow_linear import speed_up_narrow_batches
 from pawl.components.engines.plain_decoder import PlainDecoder
 from pawl.components.engines.shared_decoder import SharedDecoder
 from pawl.components.engines.stopping import Decode
-from pawl.components.errors import PawlError
+from pawl.components.errors import InputError, PawlError
 from pawl.components.models.distribution import draw
 from pawl.components.models.hardware import release_cached_memory, return_freed_memory
 from pawl.components.models.language_model import LanguageModel
@@ -23,7 +23,7 @@ class _WholeHead:
     draw = staticmethod(draw)
 
     def __init__(self, model: LanguageModel) -> None:
-        self._model = model
+        self._model, self.device = model, model.device
 
     def logits(self, features: Tensor) -> Tensor:
         return self._model.logits(features)
@@ -33,8 +33,13 @@ class BuiltinEngine(DecodingEngine):
     def __init__(
         self, model: LanguageModel, decode: Decode, max_sequences: int, speculation: SpeculationSettings | None = None
     ) -> None:
+        if speculation and model.slow_reason:
+            raise InputError(
+                "rollout.engine.speculation: the built-in engine cannot check drafts with this model, "
+                f"because {model.slow_reason}. Remove the key."
+            )
         new_decoder = partial(PlainDecoder, model) if model.slow_reason else partial(SharedDecoder, model)
-        super().__init__(new_decoder, _WholeHead(model), decode, max_sequences)
+        super().__init__(new_decoder, _WholeHead(model), decode, max_sequences, speculation)
         self._model = model
         self._device = model.device
         self._loaded: set[str] = set()

@@ -4,6 +4,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
@@ -11,8 +12,10 @@ import torch
 from torch import Tensor
 
 from pawl.components.engines.base import Completion, Engine, Request
+from pawl.components.engines.drafting import Draft, Drafter
 from pawl.components.engines.stopping import Decode, finish_reason
 from pawl.components.errors import PawlError
+from pawl.components.recipe.engine import SpeculationSettings
 from pawl.components.records import FinishReason, Sampling
 
 
@@ -28,11 +31,19 @@ class Decoder(Protocol):
     def advance(self, runs: Sequence[Sequence[int]]) -> Tensor:
         """Append some tokens to each row. Returns the features of them all, end to end."""
 
+    def retract(self, counts: Sequence[int]) -> None:
+        """Take so many tokens off the end of each row."""
+
     def keep(self, rows: Sequence[int]) -> None:
         """Drop all but these rows, which take this order."""
 
 
 class Head(Protocol):
+    """From features to tokens."""
+
+    @property
+    def device(self) -> torch.device: ...
+
     def logits(self, features: Tensor) -> Tensor: ...
 
     def draw(self, logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,8 +69,16 @@ class _Sequence:
 class DecodingEngine(Engine):
     """All of an engine but the keeping of its weights. When idle it holds nothing that could change a result."""
 
-    def __init__(self, new_decoder: Callable[[], Decoder], head: Head, decode: Decode, max_sequences: int) -> None:
+    def __init__(
+        self,
+        new_decoder: Callable[[], Decoder],
+        head: Head,
+        decode: Decode,
+        max_sequences: int,
+        speculation: SpeculationSettings | None,
+    ) -> None:
         self._new_decoder, self._head, self._decode, self._max_sequences = new_decoder, head, decode, max_sequences
+        self._speculation = speculation
         self._version = 0
         self._counts: Counter[str] = Counter()
         self._forget()
@@ -105,6 +124,7 @@ class DecodingEngine(Engine):
         self._waiting: deque[_Sequence] = deque()
         self._running: list[_Sequence] = []
         self._decoder: Decoder | None = None
+        self._drafter = Drafter(self._speculation, self._head.device) if self._speculation else None
         self._has_room = False
 
     def _step(self) -> list[_Sequence]:
@@ -113,18 +133,53 @@ class DecodingEngine(Engine):
         if not self._has_room:
             decoder.reserve([sequence.request for sequence in (*running, *waiting)], self._max_sequences)
             self._has_room = True
-        features = [decoder.advance([sequence.token_ids[-1:] for sequence in running])] if running else []
+        drafts = [self._draft(sequence) for sequence in running]
+        runs = [(x.token_ids[-1], *draft.token_ids) for x, draft in zip(running, drafts, strict=True)]
+        features = [decoder.advance(runs)] if running else []
         joining = [waiting.popleft() for _ in range(min(len(waiting), self._max_sequences - len(running)))]
         if joining:
             features.append(decoder.join([x.request.prompt_ids for x in joining], [x.token_ids for x in joining]))
             running += joining
-        self._extend(running, self._head.logits(torch.cat(features)))
+            drafts += [Draft()] * len(joining)
+            if self._drafter:
+                self._drafter.follow(sequence.request.prompt_ids for sequence in running)
+        gains = self._sample(running, drafts, self._head.logits(torch.cat(features)))
+        if self._drafter:
+            decoder.retract([len(draft.token_ids) + 1 - gain for draft, gain in zip(drafts, gains, strict=True)])
+            for sequence, draft, gain in zip(running, drafts, gains, strict=True):
+                self._drafter.learn(sequence.request.prompt_ids, sequence.token_ids, gain, draft)
         finished = [sequence for sequence in running if sequence.finish_reason]
         if finished:
             rows = _fill_gaps([sequence.finish_reason is None for sequence in running])
             decoder.keep(rows)
             self._running = [running[row] for row in rows]
         return finished
+
+    def _draft(self, sequence: _Sequence) -> Draft:
+        if self._drafter is None:
+            return Draft()
+        room = sequence.request.max_new_tokens - len(sequence.token_ids) - 1
+        draft = self._drafter.draft(sequence.request.prompt_ids, sequence.token_ids, room, len(self._running))
+        self._counts["drafted_tokens"] += len(draft.token_ids)
+        return draft
+
+    def _sample(self, sequences: list[_Sequence], drafts: list[Draft], logits: Tensor) -> list[int]:
+        """Returns how many tokens each gained. Its logits are one row, and one more for each drafted token.
+
+        Every token is drawn as it would be with no draft. Where it is the drafted one, the next row is ready to use.
+        """
+        firsts = list(accumulate((len(draft.token_ids) + 1 for draft in drafts), initial=0))
+        gains, going = [0] * len(sequences), list(range(len(sequences)))
+        while going:
+            rows = [firsts[index] + gains[index] for index in going]
+            self._extend([sequences[index] for index in going], logits if len(rows) == len(logits) else logits[rows])
+            accepted = [index for index in going if _is_accepted(drafts[index], gains[index], sequences[index])]
+            if accepted:
+                self._counts["accepted_tokens"] += len(accepted)
+            for index in going:
+                gains[index] += 1
+            going = [index for index in accepted if not sequences[index].finish_reason]
+        return gains
 
     def _extend(self, sequences: list[_Sequence], logits: Tensor) -> None:
         """Give each a token, drawn from its row of the logits with its own next random number."""
@@ -140,6 +195,10 @@ class DecodingEngine(Engine):
                 sequence.logprobs.append(logprob)
                 sequence.versions.append(self._version)
                 sequence.finish_reason = finish_reason(sequence.request, sequence.token_ids, self._decode)
+
+
+def _is_accepted(draft: Draft, place: int, sequence: _Sequence) -> bool:
+    return place < len(draft.token_ids) and draft.token_ids[place] == sequence.token_ids[-1]
 
 
 def _fill_gaps(alive: list[bool]) -> list[int]:

@@ -63,5 +63,8 @@ class PlainDecoder:
             cohort.advance(tokens_by_lane)
         return torch.stack([cohort.logits[lane] for cohort, lane in self._rows])
 
+    def retract(self, counts: Sequence[int]) -> None:
+        assert not any(counts), "a recurrent state cannot be wound back"
+
     def keep(self, rows: Sequence[int]) -> None:
         self._rows = [self._rows[row] for row in rows]

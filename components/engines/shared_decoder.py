@@ -74,6 +74,9 @@ class SharedDecoder:
         self._ages = self._ages + counts
         return self._model.forward_row(indices([id for run in runs for id in run]), indices(lengths + ages), attention)
 
+    def retract(self, counts: Sequence[int]) -> None:
+        self._ages = self._ages - counts  # Their keys stay, unseen, until later ones overwrite them.
+
     def keep(self, rows: Sequence[int]) -> None:
         self._row_prompts = [self._row_prompts[row] for row in rows]
         self._ages = self._ages[list(rows)]

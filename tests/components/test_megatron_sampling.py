@@ -11,7 +11,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from pawl.components.engines.base import Engine, Request
-from pawl.components.recipe.engine import EngineSettings
+from pawl.components.recipe.engine import EngineSettings, SpeculationSettings
 from pawl.components.records import Sampling
 from tests.engine_contract import PROMPTS, SamplingContract, Subject, assert_exact, expected_logprobs, requests, tokens
 from tests.parity import BF16, LORA, OVERLAP, PP, SP, Case, assert_same, saved_model, train, update
@@ -130,6 +130,25 @@ def test_bfloat16_is_near_float32(ranks, models, model, layout):
     module, pairs = _plain(case, seen.weights), zip(seen.asked, seen.completions, strict=True)
     errors = [x.logprobs - expected_logprobs(module, r, x).numpy() for r, x in pairs if not r.sampling.filters]
     assert 1e-4 < np.abs(np.concatenate(errors)).mean() < 0.05
+
+
+@pytest.mark.megatron
+@pytest.mark.parametrize(("model", "size", "layout"), [(DENSE, 2, _CP), (SPARSE, 4, f"{SP} {PP} {_EP}")])
+def test_speculation_gives_the_same_tokens(ranks, models, model, size, layout):
+    case = Case("grpo", saved_model(models, **model), layout=f"type=megatron {layout}")
+    by_rank = ranks(size).run(_with_and_without_drafts, case)
+    for plain, drafted, counts in by_rank:
+        assert tokens(drafted) == tokens(plain)
+        np.testing.assert_allclose(drafted[0].logprobs, plain[0].logprobs, atol=1e-4)
+        assert counts == by_rank[0][2]
+        assert 0 < counts["accepted_tokens"] < counts["drafted_tokens"]
+
+
+def _with_and_without_drafts(case):
+    trainer, asked = case.trainer(), [Request(PROMPTS[1], seed, 30, Sampling(0.1)) for seed in range(8)]
+    plain = _engine_of(trainer, SETTINGS)
+    drafting = _engine_of(trainer, replace(SETTINGS, max_sequences=2, speculation=SpeculationSettings()))
+    return plain.generate(asked), drafting.generate(asked), drafting.take_counts()
 
 
 _kept = {}

@@ -22,11 +22,11 @@ class Replica:
     """Its ranks make the same calls. Before the last stage, features and logits have rows but no columns."""
 
     def __init__(self, stage: Stage) -> None:
-        self._stage, self._in_step = stage, ranks_in_step()
+        self._stage, self.device, self._in_step = stage, stage.device, ranks_in_step()
         self._ranks = parallel_state.get_model_parallel_group()
 
     def indices(self, values: np.ndarray | Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.int64, device=self._stage.device)
+        return torch.as_tensor(values, dtype=torch.int64, device=self.device)
 
     def forward_row(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         self._anyone_runs(True)

@@ -35,7 +35,7 @@ class MegatronEngine(DecodingEngine):
         self._anyone_is_busy = False
         self._share_counts: Counter[str] = Counter()
         new_decoder = partial(SharedDecoder, self._replica)
-        super().__init__(new_decoder, self._replica, decode, settings.max_sequences)
+        super().__init__(new_decoder, self._replica, decode, settings.max_sequences, settings.speculation)
 
     @property
     def is_busy(self) -> bool:

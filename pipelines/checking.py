@@ -9,6 +9,7 @@ import numpy as np
 
 from pawl.components.algorithm_inputs import learners
 from pawl.components.data.findings import census, first_example
+from pawl.components.engines.external.environment import require_engine
 from pawl.components.errors import InputError
 from pawl.components.handles import Progress
 from pawl.components.inputs import Inputs, open_inputs
@@ -91,9 +92,11 @@ def checked_inputs(recipe: Recipe) -> Inputs:
     if recipe.train.backend.type == "megatron":
         require_packages(recipe.train.backend)
     _planned(recipe)
-    python = recipe.rollout.engine.python
-    if python and _runs_here() and not shutil.which(python):
-        raise InputError(f"rollout.engine.python: {python} is not a program")
+    engine = recipe.rollout.engine
+    if engine.python and _runs_here() and not shutil.which(engine.python):
+        raise InputError(f"rollout.engine.python: {engine.python} is not a program")
+    if engine.is_external and _runs_here():
+        require_engine(engine)
     return inputs
 
 

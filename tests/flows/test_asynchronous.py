@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from pawl import pipelines
-from pawl.components.records import SAMPLER_LOGPROBS, WEIGHT_VERSION, samples_of
+from pawl.components.records import SAMPLER_LOGPROBS, WEIGHT_VERSION, Sampling, samples_of
 from pawl.components.storage.run_directory import RunDirectory
 from tests.family import family_recipe
 from tests.reference import plain_logprobs
@@ -95,7 +95,7 @@ def test_each_token_records_the_weights_that_sampled_it(toy, tmp_path):
             samples.extend(samples_of(journal.read(journal.trained(event.step).trained.batch)))
 
     python = engine_python(tmp_path, "step = lambda self, step=Engine.step: time.sleep(0.05) or step(self)")
-    more = f"rollout.engine={{python: {python}, max_sequences: 8}}"
+    more = f"rollout.engine={{python: {python}, max_sequences: 2}}"
     pipelines.train(toy, *settings, more, QUIET, run_dir=run_dir, listener=keep_samples)
     models = {0: AutoModelForCausalLM.from_pretrained(toy["model"]["name"])}
     for step in range(1, 5):
@@ -106,7 +106,7 @@ def test_each_token_records_the_weights_that_sampled_it(toy, tmp_path):
         versions = sample.columns[WEIGHT_VERSION]
         for version in set(versions[sample.loss_mask]):
             mask = sample.loss_mask & (versions == version)
-            expected = plain_logprobs(models[version], sample.token_ids.tolist(), mask).detach()
+            expected = plain_logprobs(models[version], sample.token_ids.tolist(), mask, Sampling()).detach()
             np.testing.assert_allclose(sample.columns[SAMPLER_LOGPROBS][mask], expected, atol=1e-4)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pawl.components.recipe.keys import is_json
+from pawl.components.engines.external.refusals import external_conflicts
 from pawl.components.recipe.schema import Recipe
 
 # If it holds, the keys that begin with a prefix and one of the names would do nothing, for the reason given.
@@ -34,8 +34,7 @@ def sampling_conflicts(recipe: Recipe) -> Iterator[str]:
             f"with rollout.{'max_age' if rollout.max_age else 'engine.fp8'} the sampler is not the policy that is "
             "trained, which needs a correction such as algorithm.loss.correction={type: tis, high: 2}"
         )
-    if not is_json(engine.options):
-        yield "rollout.engine.options may hold only JSON values"
+    yield from external_conflicts(recipe)
     if speculation := engine.speculation:
         if speculation.method != "ngram" and not engine.is_external:
             yield f"rollout.engine.speculation.method {speculation.method} needs rollout.engine.type vllm or sglang"

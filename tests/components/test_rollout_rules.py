@@ -25,6 +25,7 @@ def test_a_sampler_that_is_not_the_policy_turns_the_correction_on(recipe_with, w
         (".type=megatron train.backend.type=megatron rollout.max_age=1", "type megatron cannot"),
         (".type=megatron train.backend.type=megatron .replicas=2", "replicas has no effect"),
         (".tensor_parallel=2", "use vllm or sglang"),
+        (".type=vllm .options.seed=1", "options.seed cannot be set"),
         (".fp8={}", "use vllm or sglang"),
         (".options.enforce_eager=true", "use vllm or sglang"),
         (".speculation.method=eagle .speculation.model=x", "needs rollout.engine.type vllm or sglang"),

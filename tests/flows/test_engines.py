@@ -4,6 +4,7 @@ import psutil
 import pytest
 
 from pawl import pipelines
+from tests.external_engines import engine_python
 from tests.runs import descendants, untimed_metrics
 
 pytestmark = pytest.mark.usefixtures("prefect_server", "cluster")
@@ -30,3 +31,15 @@ def run_with_a_kill(recipe, run_dir, victim, *settings):
 def test_megatron_samples_from_the_weights_that_it_trains(toy, tmp_path, layout):
     backend = f"train.backend={{type: megatron, workers: 2, {layout}}}"
     run_with_a_kill(toy, tmp_path, "ray::PawlTrainer", backend, "rollout.engine.type=megatron")
+
+
+@pytest.mark.parametrize(
+    ("engine", "trainer"),
+    [
+        pytest.param("vllm", "{type: megatron, workers: 2, pipeline_parallel: 2}", marks=pytest.mark.vllm),
+        pytest.param("sglang", "{type: torch, workers: 2}", marks=pytest.mark.sglang),
+    ],
+)
+def test_an_external_engine_follows_a_divided_trainer_and_is_restarted(toy, tmp_path, engine, trainer):
+    settings = f"rollout.engine={{type: {engine}, python: {engine_python(engine)}}}", f"train.backend={trainer}"
+    run_with_a_kill(toy, tmp_path, f"pawl_engine.{engine}", *settings, "model.max_length=96")

@@ -36,8 +36,9 @@ def install_engine(
     pip = (python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check")
     if cpu:
         _run(*pip, _CPU_TORCH)  # First and by exact version, so that no loose range picks the build.
-        _run(*pip, "--no-deps", package, *_ADDED[engine])
+        _run(*pip, "--no-deps", package)
         _run(*pip, "--no-warn-conflicts", _CPU_TORCH, *_cpu_requirements(engine, folder))
+        _run(*pip, "--no-deps", *_ADDED[engine])  # Last, as a CUDA build of torch would bring another Triton.
         (folder / CPU_MARKER).touch()
     else:
         _run(*pip, package)

@@ -8,9 +8,9 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from pawl.components.engines import external
 from pawl.components.engines.base import Request
@@ -191,15 +191,26 @@ def test_fp8_weights_arrive_in_the_layout_that_the_engine_computes_with(engine_t
                 assert_exact(module, asked, completions, 1e-2)
 
 
+def save_drafter(folder, method):
+    if method == "draft_model":
+        changed(tiny_module(), 7).save_pretrained(folder)
+        return folder
+    head = tiny_module(num_hidden_layers=1)
+    head.config.architectures = ["LlamaForCausalLM"]
+    head.config.save_pretrained(folder)
+    layer = {name: x for name, x in head.model.state_dict().items() if "layers" in name and "input_" not in name}
+    save_file(layer | {"fc.weight": torch.eye(32, 64)}, folder / "model.safetensors")
+    return folder
+
+
 @pytest.mark.vllm
-@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+@pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle"])
 def test_vllm_drafts_leave_logprobs_and_distribution_as_they_are(tmp_path, method):
     speculation = {"method": method, "tokens": 2}
     if method == "ngram":
         speculation["ngram_min"] = 1
     else:
-        changed(tiny_module(), 7).save_pretrained(tmp_path / "drafter")
-        speculation["model"] = str(tmp_path / "drafter")
+        speculation["model"] = str(save_drafter(tmp_path / "drafter", method))
     with started(save_tiny_model(tmp_path / "model"), "vllm", speculation=speculation) as engine:
         install(engine, module := tiny_module())
         sampling, prompt = Sampling(0.8, top_k=3), tuple(range(3, VOCAB_SIZE))
@@ -215,7 +226,7 @@ def test_vllm_drafts_leave_logprobs_and_distribution_as_they_are(tmp_path, metho
     with torch.no_grad():
         chances, ranked = plain_distribution(module(ids).logits[:, -3], sampling).exp().topk(3)
     surplus = (ranked == ids[:, -2:-1]).sum(0) - chances.sum(0)
-    assert np.abs(surplus / (chances * (1 - chances)).sum(0).sqrt()).max() < 3.5
+    assert (surplus.abs() / (chances * (1 - chances)).sum(0).sqrt()).max() < 3.5
 
 
 FIELDS = {

@@ -20,6 +20,7 @@ from pawl.components.errors import InputError, OutOfMemoryError, PawlError, Work
 
 _START_SECONDS = 3600  # Loading a large model and compiling its kernels show no progress.
 _CLOSE_SECONDS = 5
+_LAST_WORDS_BYTES = 2000
 _ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): .*")
 
 
@@ -56,7 +57,7 @@ class EngineProcess:
 
     def start(self, arguments: dict[str, Any]) -> None:
         self._exchange(arguments, max(self.timeout, _START_SECONDS))
-        self._is_ready = True
+        self._is_ready, self._start_log_bytes = True, self.log.stat().st_size
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Arguments and results are of Python's own types, which both sides can unpickle."""
@@ -83,7 +84,9 @@ class EngineProcess:
                 WorkerLostError, f"made no progress for {seconds:g} s (rollout.engine.timeout)"
             ) from None
         except (EOFError, OSError):
-            errors = _ERROR_LINE.findall(self.log.read_text(errors="replace")[-20000:])
+            # Not all of it, as a start prints errors about optional packages.
+            recent = self.log.read_bytes()[self._start_log_bytes if self._is_ready else -_LAST_WORDS_BYTES :]
+            errors = _ERROR_LINE.findall(recent.decode(errors="replace"))
             if errors and not self._is_ready:  # SGLang kills all its processes when one of them fails.
                 raise self._failure(PawlError, f"did not start: {errors[-1]}") from None
             raise self._failure(WorkerLostError, f"died: {errors[-1]}" if errors else "died") from None

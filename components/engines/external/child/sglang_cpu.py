@@ -66,10 +66,12 @@ def fp8_experts(self: Any, layer: Any, dispatched: Any) -> Any:
 
 def run_cpu_scheduler(*arguments: Any, **named: Any) -> None:
     from sglang.srt.layers import sampler
+    from sglang.srt.layers.moe.topk import TopK
     from sglang.srt.layers.quantization import fp8
     from sglang.srt.utils import numa_utils
 
     sampler.murmur_hash32 = hash_columns
+    TopK.forward_cpu = TopK.forward_native
     numa_utils.init_threads_binding = lambda **_: None  # It wants a memory node for each rank.
     fp8._is_cpu_amx_available, fp8._amx_process_weight_after_loading = True, lambda *_: None
     fp8.Fp8LinearMethod.apply, fp8.Fp8MoEMethod.apply = fp8_linear, fp8_experts

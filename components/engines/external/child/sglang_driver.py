@@ -30,7 +30,7 @@ class SglangDriver:
         self._engine = Engine(**arguments)
         self._manager, self._run = self._engine.tokenizer_manager, self._engine.loop.run_until_complete
         self._can_sleep, (self._loader,) = arguments["enable_memory_saver"], arguments["custom_weight_loader"]
-        self._streams: set[asyncio.Task[None]] = set()
+        self._streams: dict[str, asyncio.Task[None]] = {}
         self._wanted: set[str] = set()
         self._news: asyncio.Queue[Delta | Exception] = asyncio.Queue()
         self._counts: Counter[str] = Counter()
@@ -38,18 +38,15 @@ class SglangDriver:
     def step(self, joining: dict[str, dict[str, Any]]) -> tuple[list[Delta], dict[str, int]]:
         self._wanted |= joining.keys()
         for ticket, request in joining.items():
-            stream = self._engine.loop.create_task(self._stream(ticket, request))
-            self._streams.add(stream)
-            stream.add_done_callback(self._streams.discard)
+            self._streams[ticket] = self._engine.loop.create_task(self._stream(ticket, request))
         deltas = self._run(self._gather())
         counts, self._counts = dict(self._counts), Counter()
         return deltas, counts
 
     def abort(self, tickets: list[str]) -> None:
         self._wanted -= set(tickets)
-        for ticket in tickets:
-            if ticket in self._manager.rid_to_state:
-                self._manager.abort_request(ticket)
+        for ticket in self._streams.keys() & tickets:
+            self._manager.abort_request(ticket)
 
     def begin_update(self) -> None:
         self._settle()
@@ -84,7 +81,7 @@ class SglangDriver:
     def _settle(self) -> None:
         """Wait until aborted requests have left the ranks, and drop all cached prefixes."""
         if self._streams:
-            self._run(asyncio.wait(self._streams))
+            self._run(asyncio.wait(self._streams.values()))
         result = self._run(self._manager.flush_cache(timeout_s=_IDLE_SECONDS))
         _require(result.success, result.message or "its prefix cache could not be emptied")
 
@@ -121,6 +118,8 @@ class SglangDriver:
         except Exception as error:
             if ticket in self._wanted:
                 self._news.put_nowait(error)
+        finally:
+            del self._streams[ticket]
 
 
 def _require(success: bool, message: str) -> None:

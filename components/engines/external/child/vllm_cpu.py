@@ -13,7 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention
+from triton.runtime import interpreter
 from vllm import _cpu_ops
+from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
@@ -93,13 +95,31 @@ def draw(
     return torch.stack(tokens)
 
 
+def hasten_interpreter() -> None:
+    """Triton's interpreter runs vLLM's bookkeeping. It would patch its language for each call, and check each sum."""
+    patch, seen = interpreter._patch_lang, set()
+
+    def patch_once(function: Any) -> Any:
+        if function not in seen:
+            seen.add(function)
+            patch(function)
+        return interpreter._LangPatchScope()
+
+    interpreter._patch_lang = patch_once
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+
+
+hasten_interpreter()
 vars(torch.cpu)["_is_amx_tile_supported"] = lambda: False  # Or vLLM would choose kernels for AMX.
 vars(torch.ops._C).update(
-    init_cpu_memory_env=lambda nodes: None, convert_weight_packed=lambda weight: weight, fp8_scaled_mm_cpu=fp8_linear
+    init_cpu_memory_env=lambda nodes: None,
+    convert_weight_packed=lambda weight: weight.data,
+    fp8_scaled_mm_cpu=fp8_linear,
 )
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 _cpu_ops.cpu_attn_reshape_and_cache = store
 _cpu_ops.cpu_attention_with_kv_cache = attend
+CustomOp.enabled = classmethod(lambda cls: False)  # Norms, rotations and activations then use their torch code.
 cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight
 cpu_moe.cpu_fused_moe = plain_experts
 cpu_moe.fused_experts_cpu = fp8_experts

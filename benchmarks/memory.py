@@ -18,14 +18,12 @@ from pawl.components.records import Sample
 from tests.parity import PP, SP, Case, saved_model
 from tests.ranks import RankGroup
 
-_SHAPE = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 16, "vocab_size": 8192}
+_SHAPE = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 16, "vocab_size": 2048}
 _HEADS = {"num_attention_heads": 16, "num_key_value_heads": 4, "initializer_range": 0.02}
 _TOKENS = 64
 _LAYOUTS = [
     *((ranks, "type=torch") for ranks in (1, 2, 4)),
-    (4, f"type=torch {SP}"),
-    *((ranks, "type=megatron") for ranks in (1, 2)),
-    (2, f"type=megatron {PP}"),
+    (1, "type=megatron"),
     (4, f"type=megatron {SP} {PP}"),
 ]
 
@@ -38,7 +36,7 @@ def _private_bytes() -> int:
 
 def _peak_during(work: Callable[[], object]) -> int:
     def watch() -> None:
-        while not done.wait(0.005):
+        while not done.wait(0.02):
             readings.append(_private_bytes())
 
     return_freed_memory()
@@ -64,7 +62,7 @@ def _measure(warm_up: Case, case: Case, folder: Path) -> list[int]:
     def hand_out() -> None:
         built[0].snapshot()(folder)
         built[0].export(folder)
-        for _ in built[0].weight_buckets(32 << 20):
+        for _ in built[0].weight_buckets(8 << 20):
             pass
 
     return [_peak_during(work) - idle for work in (lambda: built.append(case.trainer()), train, hand_out)]

@@ -45,7 +45,7 @@ def build_external_engine(
     if problems := list(external_conflicts(recipe)):
         raise InputError("; ".join(problems))
     environment = find_environment(settings)
-    _require_fitting_device(settings, on_gpu, environment.uses_stand_ins)
+    _require_fitting_device(settings, device, environment.uses_stand_ins, blank)
     folder, dtype = files.local_folder(), choose_dtype(recipe.model.precision, device)
     model = LanguageModel.blank(folder, recipe.model.trust_remote_code)
     weights = CheckpointFormat(model, dtype, device, settings.fp8 if blank else None)
@@ -76,14 +76,26 @@ def build_external_engine(
     return ExternalEngine(process, weights, staging, decode, settings.weight_bucket_mb << 20, has_weights)
 
 
-def _require_fitting_device(settings: EngineSettings, on_gpu: bool, uses_stand_ins: bool) -> None:
+def _require_fitting_device(settings: EngineSettings, device: torch.device, uses_stand_ins: bool, blank: bool) -> None:
+    on_gpu, is_sglang = device.type == "cuda", settings.type == "sglang"
     if on_gpu and uses_stand_ins:
         raise InputError(
             f"rollout.engine.type: this {settings.type} was installed with --cpu, and the run is on GPUs. "
             "Install it without, or set resources.gpus_per_node=0."
         )
-    if settings.type == "sglang" and settings.speculation and not on_gpu:
+    if is_sglang and settings.speculation and not on_gpu:
         raise InputError("rollout.engine.speculation: on a CPU SGLang checks drafts greedily, whatever the temperature")
+    if (
+        is_sglang
+        and settings.fp8
+        and blank
+        and on_gpu
+        and not (8, 9) <= torch.cuda.get_device_capability(device) < (10, 0)
+    ):
+        raise InputError(
+            "rollout.engine.fp8: except on Ada and Hopper GPUs, SGLang repacks FP8 weights and cannot load them again. "
+            "Use vllm."
+        )
 
 
 def _drafter_folder(settings: EngineSettings) -> str | None:

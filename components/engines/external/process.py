@@ -21,7 +21,7 @@ from pawl.components.errors import InputError, OutOfMemoryError, PawlError, Work
 _START_SECONDS = 3600  # Loading a large model and compiling its kernels show no progress.
 _CLOSE_SECONDS = 5
 _LAST_WORDS_BYTES = 2000
-_ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): .*")
+_ERROR_LINE = re.compile(r"\b\w+(?:Error|Exception): .*")
 
 
 class EngineProcess:

@@ -9,6 +9,9 @@ _DROPPED = ("PYTHONPATH", "PYTHONHOME", "RANK", "LOCAL_RANK", "WORLD_SIZE", "MAS
 _DROPPED_TOO = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "SGLANG_RETURN_ORIGINAL_LOGPROB")
 _DEFAULTS = {
     "VLLM_LOGGING_LEVEL": "WARNING",
+    # Otherwise it takes a minute to report a crash, and buries the error.
+    "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
+    "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
     # FlashInfer would fetch kernels from NVIDIA, and vLLM would first test whether it can.
     "FLASHINFER_NO_DOWNLOAD": "1",
     "FLASHINFER_CUBINS_REPOSITORY": "file:///dev/null",

@@ -53,12 +53,12 @@ def fp8_linear(_: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Ten
     return torch.nn.functional.linear(x, dequantise(layer.weight, layer.weight_scale_inv, x), bias)
 
 
-def fp8_experts(self: Any, layer: Any, dispatched: Any) -> Any:
+def fp8_experts(self: Any, layer: Any, dispatch_output: Any) -> Any:
     from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 
     if self.moe_runner_config.activation != "silu":
         raise NotImplementedError("on a CPU, experts are SwiGLU")
-    x, (shares, experts, _) = dispatched.hidden_states, dispatched.topk_output
+    x, (shares, experts, _) = dispatch_output.hidden_states, dispatch_output.topk_output
     gate_up = dequantise(layer.w13_weight, layer.w13_weight_scale_inv, x)
     down = dequantise(layer.w2_weight, layer.w2_weight_scale_inv, x)
     return StandardCombineInput(hidden_states=mix_experts(x, gate_up, down, shares, experts))
@@ -73,7 +73,7 @@ def run_cpu_scheduler(*arguments: Any, **named: Any) -> None:
     sampler.murmur_hash32 = hash_columns
     TopK.forward_cpu = TopK.forward_native
     numa_utils.init_threads_binding = lambda **_: None  # It wants a memory node for each rank.
-    fp8._is_cpu_amx_available, fp8._amx_process_weight_after_loading = True, lambda *_: None
+    fp8._is_cpu = False  # It then keeps FP8 weights as it does on a GPU, and does not pack them for AMX.
     fp8.Fp8LinearMethod.apply, fp8.Fp8MoEMethod.apply = fp8_linear, fp8_experts
     fp8.Fp8Config.get_supported_act_dtypes = staticmethod(lambda: [torch.bfloat16, torch.float32])
     run_scheduler(*arguments, **named)

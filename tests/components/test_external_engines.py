@@ -158,6 +158,12 @@ def test_an_unknown_option_is_refused_in_the_engines_words(engine_type, folder):
         started(save_tiny_model(folder), engine_type, options={"no_such_option": 1})
 
 
+@pytest.mark.sglang
+def test_sglang_refuses_a_model_whose_dense_layers_it_would_take_for_experts(folder):
+    with pytest.raises(InputError, match="dense layers"):
+        started(save_tiny_model(folder, "qwen3_moe", mlp_only_layers=[1]), "sglang", blank=False)
+
+
 def rounded(module, is_quantised):
     """With FP8's rounding of the chosen weights, written out block by block."""
     other = copy.deepcopy(module)
@@ -169,18 +175,26 @@ def rounded(module, is_quantised):
     return other
 
 
-def test_fp8_weights_arrive_in_the_layout_that_the_engine_computes_with(engine_type, folder):
+@pytest.mark.parametrize(
+    ("engine_name", "family", "dense_layers"),
+    [
+        pytest.param("vllm", "qwen3_moe", [1], marks=pytest.mark.vllm),
+        pytest.param("sglang", "qwen3_moe", [], marks=pytest.mark.sglang),
+        pytest.param("sglang", "llama", [], marks=pytest.mark.sglang),
+    ],
+)
+def test_fp8_weights_arrive_in_the_layout_that_the_engine_computes_with(folder, engine_name, family, dense_layers):
     sizes = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 384, "moe_intermediate_size": 128}
-    sizes |= {"num_hidden_layers": 4, "mlp_only_layers": [1], "initializer_range": 0.05}
-    save_tiny_model(folder, "qwen3_moe", **sizes)
+    sizes |= {"num_hidden_layers": 4, "mlp_only_layers": dense_layers, "initializer_range": 0.05}
+    save_tiny_model(folder, family, **sizes)
     fp8 = {"first_layers": 1, "exclude_modules": ["o_proj", "3.self_attn"]}
 
     def is_quantised(name):
         return "_proj" in name and not any(part in name for part in (".0.", "o_proj", "3.self_attn"))
 
-    with started(folder, engine_type, fp8=fp8, weight_bucket_mb=1) as engine:
+    with started(folder, engine_name, fp8=fp8, weight_bucket_mb=1) as engine:
         for seed in (1, 2):
-            module = tiny_module("qwen3_moe", seed, **sizes)
+            module = tiny_module(family, seed, **sizes)
             for name, parameter in module.named_parameters():  # So that a scale in the wrong place shows.
                 if "_proj" in name:
                     parameter.data[..., :128, :128] *= 3

@@ -48,6 +48,7 @@ def build_external_engine(
     _require_fitting_device(settings, device, environment.uses_stand_ins, blank)
     folder, dtype = files.local_folder(), choose_dtype(recipe.model.precision, device)
     model = LanguageModel.blank(folder, recipe.model.trust_remote_code)
+    _require_fitting_model(settings, model.module.config)
     weights = CheckpointFormat(model, dtype, device, settings.fp8 if blank else None)
     launch = Launch(
         folder=str(folder),
@@ -96,6 +97,13 @@ def _require_fitting_device(settings: EngineSettings, device: torch.device, uses
             "rollout.engine.fp8: except on Ada and Hopper GPUs, SGLang repacks FP8 weights and cannot load them again. "
             "Use vllm."
         )
+
+
+def _require_fitting_model(settings: EngineSettings, config: Any) -> None:
+    """For what the engine would get wrong without an error."""
+    is_sglang_moe = settings.type == "sglang" and config.model_type == "qwen3_moe"
+    if is_sglang_moe and (config.mlp_only_layers or config.decoder_sparse_step != 1):
+        raise InputError("rollout.engine.type: SGLang takes a Qwen3-MoE's dense layers for experts. Use vllm.")
 
 
 def _drafter_folder(settings: EngineSettings) -> str | None:

@@ -78,5 +78,5 @@ def _sglang_speculation_conflicts(recipe: Recipe, speculation: SpeculationSettin
         yield f"{key} in SGLang cannot go with top_k or top_p: it would report logprobs from before the filter"
     if speculation.ngram_min != SpeculationSettings().ngram_min:
         yield f"{key}.ngram_min has no counterpart in SGLang"
-    if recipe.rollout.engine.options.get("enable_deterministic_inference") is False:
+    if recipe.rollout.engine.options.get("enable_deterministic_inference", True) is not True:
         yield f"{key} in SGLang needs enable_deterministic_inference, or it ignores the seeds"

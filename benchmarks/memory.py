@@ -1,5 +1,6 @@
 """A rank's peak memory under each layout, beside the estimate of `pawl check`: `python -m benchmarks.memory`."""
 
+import os
 import tempfile
 import threading
 import time
@@ -69,6 +70,7 @@ def _measure(warm_up: Case, case: Case, folder: Path) -> list[int]:
 
 
 def main() -> None:
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # So that the ranks' freed tensors leave, and only live ones count.
     with tempfile.TemporaryDirectory() as scratch:
         tiny, model = saved_model(Path(scratch)), saved_model(Path(scratch), **_SHAPE, **_HEADS)
         print("| Ranks | Layout | Loading | Training | Estimate | Saving, exporting and sending |")

@@ -2,9 +2,8 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import cast
 
 from pawl.components.engines.base import Engine
 from pawl.components.records import Group, Prompt, Sample
@@ -40,6 +39,7 @@ class RolloutQueue:
         self._engine, self._journal, self._decode = engine, journal, decode
         self._resumes, self._writes = resumes, writes
         self._samples_due: dict[str, int] = {}
+        self._running: dict[Hashable, tuple[_OpenGroup, int]] = {}
         self._unwritten: set[_OpenGroup] = set()
         self._parts_written_at = 0.0
 
@@ -48,7 +48,9 @@ class RolloutQueue:
         if not self._resumes and any(len(group.samples) < group.size for group in groups):
             groups = [_OpenGroup(entry, x, spec.samples_per_prompt, {}) for x in prompts]
         missing = [(group, index) for group in groups for index in range(group.size) if index not in group.samples]
-        self._engine.submit({(group, index): request_for(group.prompt, index, spec) for group, index in missing})
+        named = {(entry, group.prompt.draw, index): (group, index) for group, index in missing}
+        self._engine.submit({name: request_for(group.prompt, index, spec) for name, (group, index) in named.items()})
+        self._running.update(named.items())
         self._samples_due[entry] = len(missing)
 
     def work(self, seconds: float) -> Report:
@@ -66,11 +68,12 @@ class RolloutQueue:
             self._write_parts()
         finished = [entry for entry, due in self._samples_due.items() if not due]
         self._samples_due = {entry: due for entry, due in self._samples_due.items() if due}
-        return Report(finished, self._engine.is_busy, self._engine.take_counts())
+        counts = self._engine.take_counts()
+        return Report(finished, self._engine.is_busy, counts if self._writes else Counter())
 
     def _step(self) -> None:
         for name, completion in self._engine.step().items():
-            group, index = cast(tuple[_OpenGroup, int], name)
+            group, index = self._running.pop(name)
             group.samples[index] = sample_of(group.prompt, index, completion, self._decode)
             self._samples_due[group.entry] -= 1
             if len(group.samples) == group.size:

@@ -41,7 +41,7 @@ class Engine(Protocol):
         """Whether `step` has anything to do."""
 
     def submit(self, requests: Mapping[Hashable, Request]) -> None:
-        """Queue these, under names of the caller's, behind all earlier ones."""
+        """Queue these, under plain names such as numbers or tuples of them, behind all earlier ones."""
 
     def step(self) -> dict[Hashable, Completion]:
         """Returns as soon as any request has gained a token, with those that have finished since the last call."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import MISSING, fields, is_dataclass
-from functools import reduce
 from typing import Any
 
 from pawl.components.recipe.schema import Recipe
@@ -53,7 +52,10 @@ def preset_of(raw: dict[str, Any]) -> dict[str, Any]:
 
 def _implied_by_sampling(raw: dict[str, Any]) -> dict[str, Any]:
     def stated(dotted: str) -> Any:
-        return reduce(lambda value, name: value.get(name) if isinstance(value, dict) else None, dotted.split("."), raw)
+        value: Any = raw
+        for name in dotted.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
 
     is_asynchronous = bool(stated("rollout.max_age"))
     implied: dict[str, Any] = {"resources.colocate": False} if is_asynchronous else {}

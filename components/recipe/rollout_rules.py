@@ -13,7 +13,7 @@ def idle_rollout_keys(recipe: Recipe) -> Iterator[Idle]:
     engine, prefix = recipe.rollout.engine, "rollout.engine."
     yield not recipe.rollout.max_age, "rollout.", "in_flight_updates", "while rollout.max_age is 0"
     yield not engine.is_external, prefix, "tensor_parallel options fp8", f"with type {engine.type}: use vllm or sglang"
-    of_other_processes = "replicas weight_bucket_mb weight_transport python speculation"
+    of_other_processes = "replicas weight_bucket_mb weight_transport python"
     yield engine.type == "megatron", prefix, of_other_processes, "with type megatron, as the trainer itself samples"
     if speculation := engine.speculation:
         yield speculation.method == "ngram", f"{prefix}speculation.", "model", "with method ngram"

@@ -27,7 +27,7 @@ def run_with_a_kill(recipe, run_dir, victim, *settings):
 
 
 @pytest.mark.megatron
-@pytest.mark.parametrize("layout", ["tensor_parallel: 2", "overlap: true"])
+@pytest.mark.parametrize("layout", ["context_parallel: 2", "overlap: true"])
 def test_megatron_samples_from_the_weights_that_it_trains(toy, tmp_path, layout):
     backend = f"train.backend={{type: megatron, workers: 2, {layout}}}"
     run_with_a_kill(toy, tmp_path, "ray::PawlTrainer", backend, "rollout.engine.type=megatron")

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from .buckets import read_bucket
 
+_JOINED: dict[str, tuple[Any, ...]] = {f"{part}_proj": ("qkv_proj", part) for part in "qkv"}
+_JOINED |= {"gate_proj": ("gate_up_proj", 0), "up_proj": ("gate_up_proj", 1)}
+
 
 class FilteringSampler(Sampler):
     """SGLang's own reports logprobs from before top-k and top-p, and takes top-p from before top-k."""
@@ -42,7 +45,19 @@ def _filter(logits: Tensor, sampling_info: Any) -> None:
 def load_bucket(model: Any, named_tensors: list[tuple[str, Tensor]]) -> None:
     """The one name says where the real tensors are."""
     ((description, _),) = named_tensors
-    model.load_weights(read_bucket(pickle.loads(bytes.fromhex(description))))
+    tensors = dict(read_bucket(pickle.loads(bytes.fromhex(description))))
+    if any(kind.__name__ == "LlamaForCausalLM" for kind in type(model).__mro__):
+        for name in [name for name in tensors if name.endswith(".weight_scale_inv")]:
+            _load_scales(model, name, tensors.pop(name))
+    model.load_weights(list(tensors.items()))
+
+
+def _load_scales(model: Any, name: str, scales: Tensor) -> None:
+    """Llama's loader gives the scales of FP8 blocks a name that its layers lack, and then passes over them."""
+    parent, layer, leaf = name.rsplit(".", 2)
+    joined, *part = _JOINED.get(layer, (layer,))
+    parameter = model.get_parameter(f"{parent}.{joined}.{leaf}")
+    parameter.weight_loader(parameter, scales, *part)
 
 
 def run(*arguments: Any, **named: Any) -> None:

@@ -41,7 +41,8 @@ class Lookahead:
             if journal.result(samples) is None:
                 sampled = self._pools.sampler.order(Order(samples, draws, spec))
             else:
-                (sampled := Future()).set_result(None)
+                sampled = Future()
+                sampled.set_result(None)
             graded = self._threads.submit(self._grade, Batch(AHEAD, draws, (samples,)), grades, sampled)
             self._rounds[draws] = _Round(samples, grades, sampled, graded)
 

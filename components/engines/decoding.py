@@ -69,6 +69,10 @@ class _Sequence:
 class DecodingEngine(Engine):
     """All of an engine but the keeping of its weights. When idle it holds nothing that could change a result."""
 
+    _waiting: deque[_Sequence]
+    _running: list[_Sequence]
+    _decoder: Decoder | None
+
     def __init__(
         self,
         new_decoder: Callable[[], Decoder],
@@ -121,9 +125,7 @@ class DecodingEngine(Engine):
         return bool(self._waiting or self._running)
 
     def _forget(self) -> None:
-        self._waiting: deque[_Sequence] = deque()
-        self._running: list[_Sequence] = []
-        self._decoder: Decoder | None = None
+        self._waiting, self._running, self._decoder = deque(), [], None
         self._drafter = Drafter(self._speculation, self._head.device) if self._speculation else None
         self._has_room = False
 

@@ -61,8 +61,11 @@ class WeightLink:
         if place:
             meeting.remember(place)
         self._group = self._sending = None
-        kind = dist.ProcessGroupNCCL if self._setup.on_gpu else dist.ProcessGroupGloo
-        self._group = kind(open_store(self._setup, name, rank, size), rank, size, dist.default_pg_timeout)
+        store = open_store(self._setup, name, rank, size)
+        if self._setup.on_gpu:
+            self._group = dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
+        else:
+            self._group = dist.ProcessGroupGloo(store, rank, size, dist.default_pg_timeout)
 
     def offer(self, bucket: Mapping[str, Tensor] | None) -> Manifest | None:
         """None follows the last bucket."""

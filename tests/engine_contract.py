@@ -177,6 +177,20 @@ class EngineContract(SamplingContract):
             expected = [under[version][place] for place, version in enumerate(completion.weight_versions)]
             np.testing.assert_allclose(completion.logprobs, expected, atol=updated.tolerance)
 
+    def test_later_turns_are_exact_whether_their_cache_is_fresh_stale_or_anothers(self, updated):
+        engine, module = updated.engine, updated.module
+        asked = [replace(request, may_continue=True) for request in requests(samples=2)]
+        for turn in range(4):
+            if turn == 2:
+                install(engine, module := changed(module, 3))
+            completions = engine.generate(asked)
+            assert_exact(module, asked, completions, updated.tolerance)
+            caches = [completions[-1].cache, *(completion.cache for completion in completions[1:])]
+            asked = [
+                replace(x, prompt_ids=(*x.prompt_ids, *done.token_ids.tolist(), *range(20, 20 + n % 4)), cache=cache)
+                for n, (x, done, cache) in enumerate(zip(asked, completions, caches, strict=True))
+            ]
+
     def test_an_incomplete_set_of_weights_is_refused(self, updated):
         (left_out, _), *rest = updated.module.named_parameters()
         updated.engine.load_weights({name: tensor.detach() for name, tensor in rest})

@@ -1,12 +1,13 @@
 """The engine protocol."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
+from pawl.components.errors import PawlError
 from pawl.components.records import FinishReason, Sampling
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     stop_token_ids: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
+    may_continue: bool = False  # Whether a later prompt may begin with this one and its completion.
+    cache: object = field(default=None, compare=False)  # Of the completion that this prompt continues.
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +34,7 @@ class Completion:
     logprobs: np.ndarray  # Under the distribution really sampled from: after temperature, top-k and top-p.
     weight_versions: np.ndarray
     finish_reason: FinishReason
+    cache: object = None  # Keys and values, which live as long as this does. vLLM and SGLang keep their own.
 
 
 class Engine(Protocol):
@@ -76,3 +80,8 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """End whatever processes it has."""
+
+
+def require_whole_version(version: int, missing: Collection[str]) -> None:
+    if missing:
+        raise PawlError(f"Weight version {version} lacks {len(missing)} tensors, such as {min(missing)}.")

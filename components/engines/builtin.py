@@ -6,13 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from pawl.components.engines.base import Completion
+from pawl.components.engines.base import Completion, require_whole_version
 from pawl.components.engines.decoding import DecodingEngine
 from pawl.components.engines.narrow_linear import speed_up_narrow_batches
 from pawl.components.engines.plain_decoder import PlainDecoder
 from pawl.components.engines.shared_decoder import SharedDecoder
 from pawl.components.engines.stopping import Decode
-from pawl.components.errors import InputError, PawlError
+from pawl.components.errors import InputError
 from pawl.components.models.distribution import draw
 from pawl.components.models.hardware import release_cached_memory, return_freed_memory
 from pawl.components.models.language_model import LanguageModel
@@ -56,9 +56,7 @@ class BuiltinEngine(DecodingEngine):
         self._loaded |= bucket.keys()
 
     def commit_weights(self, version: int) -> None:
-        missing = self._model.weights().keys() - self._loaded
-        if missing:
-            raise PawlError(f"Weight version {version} lacks {len(missing)} tensors, such as {min(missing)}.")
+        require_whole_version(version, self._model.weights().keys() - self._loaded)
         self._loaded = set()
         super().commit_weights(version)
 

@@ -1,11 +1,10 @@
 """Pawl's decoding loop, in which finished sequences leave the batch and waiting ones join it."""
 
-import math
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -13,20 +12,32 @@ from torch import Tensor
 
 from pawl.components.engines.base import Completion, Engine, Request
 from pawl.components.engines.drafting import Draft, Drafter
-from pawl.components.engines.stopping import Decode, finish_reason
-from pawl.components.errors import PawlError
+from pawl.components.engines.stopping import Decode
+from pawl.components.engines.unfinished import Unfinished
 from pawl.components.recipe.engine import SpeculationSettings
-from pawl.components.records import FinishReason, Sampling
+from pawl.components.records import Sampling
+
+
+class Joiner(NamedTuple):
+    """A sequence as it asks for a row."""
+
+    prompt: tuple[int, ...]  # Other sequences may share it.
+    begun: Sequence[int]  # What follows: an episode's earlier turns, and what has been sampled so far.
+    room: int  # The most tokens that will follow the prompt.
+    stash: Any = None  # Of the prompt and some of `begun`, but not all.
 
 
 class Decoder(Protocol):
     """The running sequences, one per row. A token's features are what predicts the token after it."""
 
-    def reserve(self, requests: Sequence[Request], max_sequences: int) -> None:
+    def reserve(self, joiners: Sequence[Joiner], max_sequences: int) -> None:
         """Make room for any `max_sequences` of these at once."""
 
-    def join(self, prompts: Sequence[tuple[int, ...]], begun: Sequence[Sequence[int]]) -> Tensor:
-        """Add a row for each prompt and what has been sampled after it. Returns their last tokens' features."""
+    def join(self, joiners: Sequence[Joiner]) -> Tensor:
+        """Add a row for each. Returns their last tokens' features."""
+
+    def stash(self, row: int) -> Any:
+        """A copy of the row's keys and values, for any decoder of the same weights. None if it cannot make one."""
 
     def advance(self, runs: Sequence[Sequence[int]]) -> Tensor:
         """Append some tokens to each row. Returns the features of them all, end to end."""
@@ -50,20 +61,28 @@ class Head(Protocol):
         """As `distribution.draw`."""
 
 
-@dataclass(eq=False)
-class _Sequence:
-    name: Hashable
-    request: Request
-    random: np.random.Generator
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
+@dataclass(frozen=True, eq=False)
+class _Cache:
+    """What a completion hands on to the request that continues it."""
 
-    def completion(self) -> Completion:
-        assert self.finish_reason is not None
-        token_ids, versions = (np.array(x, dtype=np.int32) for x in (self.token_ids, self.versions))
-        return Completion(token_ids, np.array(self.logprobs, dtype=np.float32), versions, self.finish_reason)
+    prompt_length: int  # Of the first turn, which the episodes of a group share.
+    token_ids: tuple[int, ...]
+    weights: object
+    stash: Any
+
+
+class _Sequence(Unfinished):
+    def __init__(self, name: Hashable, request: Request) -> None:
+        super().__init__(name, request)
+        self.random = np.random.default_rng(request.seed)
+        cache, ids = request.cache, request.prompt_ids
+        self.cache = cache if isinstance(cache, _Cache) and ids[: len(cache.token_ids)] == cache.token_ids else None
+        self.prompt = ids[: self.cache.prompt_length] if self.cache else ids
+
+    def joiner(self, weights: object) -> Joiner:
+        earlier = self.request.prompt_ids[len(self.prompt) :]
+        stash = self.cache.stash if self.cache and self.cache.weights is weights else None
+        return Joiner(self.prompt, [*earlier, *self.token_ids], len(earlier) + self.request.max_new_tokens, stash)
 
 
 class DecodingEngine(Engine):
@@ -83,7 +102,7 @@ class DecodingEngine(Engine):
     ) -> None:
         self._new_decoder, self._head, self._decode, self._max_sequences = new_decoder, head, decode, max_sequences
         self._speculation = speculation
-        self._version = 0
+        self._version, self._weights = 0, object()  # The latter is new with each commit.
         self._counts: Counter[str] = Counter()
         self._forget()
 
@@ -94,26 +113,26 @@ class DecodingEngine(Engine):
     def submit(self, requests: Mapping[Hashable, Request]) -> None:
         # Equal prompts queue side by side, so that a prompt is still cached when its last sample joins.
         for name, request in sorted(requests.items(), key=lambda item: item[1].prompt_ids):
-            self._waiting.append(_Sequence(name, request, np.random.default_rng(request.seed)))
+            self._waiting.append(_Sequence(name, request))
         self._has_room = False
 
     @torch.no_grad()
     def step(self) -> dict[Hashable, Completion]:
         try:
-            finished = self._step() if self._has_requests else []
+            finished = self._step() if self._has_requests else {}
         except BaseException:
             self._forget()  # The cache may be half written.
             raise
         if not self._has_requests:
             self._forget()
-        return {sequence.name: sequence.completion() for sequence in finished}
+        return finished
 
     def take_counts(self) -> Counter[str]:
         counts, self._counts = self._counts, Counter()
         return counts
 
     def commit_weights(self, version: int) -> None:
-        self._version = version
+        self._version, self._weights = version, object()
         self._waiting.extendleft(reversed(self._running))  # They join again, with the tokens that they have.
         self._running, self._decoder, self._has_room = [], None, False
 
@@ -129,18 +148,18 @@ class DecodingEngine(Engine):
         self._drafter = Drafter(self._speculation, self._head.device) if self._speculation else None
         self._has_room = False
 
-    def _step(self) -> list[_Sequence]:
+    def _step(self) -> dict[Hashable, Completion]:
         decoder = self._decoder = self._decoder or self._new_decoder()
         running, waiting = self._running, self._waiting
         if not self._has_room:
-            decoder.reserve([sequence.request for sequence in (*running, *waiting)], self._max_sequences)
+            decoder.reserve([x.joiner(self._weights) for x in (*running, *waiting)], self._max_sequences)
             self._has_room = True
         drafts = [self._draft(sequence) for sequence in running]
         runs = [(x.token_ids[-1], *draft.token_ids) for x, draft in zip(running, drafts, strict=True)]
         features = [decoder.advance(runs)] if running else []
         joining = [waiting.popleft() for _ in range(min(len(waiting), self._max_sequences - len(running)))]
         if joining:
-            features.append(decoder.join([x.request.prompt_ids for x in joining], [x.token_ids for x in joining]))
+            features.append(decoder.join([sequence.joiner(self._weights) for sequence in joining]))
             running += joining
             drafts += [Draft()] * len(joining)
             if self._drafter:
@@ -150,12 +169,19 @@ class DecodingEngine(Engine):
             decoder.retract([len(draft.token_ids) + 1 - gain for draft, gain in zip(drafts, gains, strict=True)])
             for sequence, draft, gain in zip(running, drafts, gains, strict=True):
                 self._drafter.learn(sequence.request.prompt_ids, sequence.token_ids, gain, draft)
-        finished = [sequence for sequence in running if sequence.finish_reason]
+        finished = {x.name: x.completion(self._cache_of(x, row)) for row, x in enumerate(running) if x.finish_reason}
         if finished:
             rows = _fill_gaps([sequence.finish_reason is None for sequence in running])
             decoder.keep(rows)
             self._running = [running[row] for row in rows]
         return finished
+
+    def _cache_of(self, sequence: _Sequence, row: int) -> _Cache | None:
+        if not sequence.request.may_continue:
+            return None
+        assert self._decoder is not None
+        token_ids = (*sequence.request.prompt_ids, *sequence.token_ids)
+        return _Cache(len(sequence.prompt), token_ids, self._weights, self._decoder.stash(row))
 
     def _draft(self, sequence: _Sequence) -> Draft:
         if self._drafter is None:
@@ -190,13 +216,7 @@ class DecodingEngine(Engine):
             uniforms = logits.new_tensor([sequences[row].random.random() for row in rows], dtype=torch.float64)
             tokens, logprobs = self._head.draw(logits if len(rows) == len(logits) else logits[rows], sampling, uniforms)
             for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-                if math.isnan(logprob):
-                    raise PawlError("The model's logits are not finite: its weights are damaged or training diverged.")
-                sequence = sequences[row]
-                sequence.token_ids.append(token)
-                sequence.logprobs.append(logprob)
-                sequence.versions.append(self._version)
-                sequence.finish_reason = finish_reason(sequence.request, sequence.token_ids, self._decode)
+                sequences[row].extend(token, logprob, self._version, self._decode)
 
 
 def _is_accepted(draft: Draft, place: int, sequence: _Sequence) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pawl.components.models.attention import LayerRule
+from pawl.components.models.tree_attention import KeysAndValues
 
 
 class CacheShape(NamedTuple):
@@ -35,6 +36,18 @@ class LayerCache:
         prompts, own = (self.prompt_keys, self.prompt_values), (self.own_keys, self.own_values)
         self.prompt_keys, self.prompt_values = (grown(x, shape.prompts, shape.prompt_length) for x in prompts)
         self.own_keys, self.own_values = (grown(x, shape.sequences, shape.new_tokens) for x in own)
+
+    def read_prompt(self, slot: int, length: int) -> KeysAndValues:
+        return self.prompt_keys[slot, :, :length].clone(), self.prompt_values[slot, :, :length].clone()
+
+    def read_own(self, row: int, length: int) -> KeysAndValues:
+        return self.own_keys[row, :, :length].clone(), self.own_values[row, :, :length].clone()
+
+    def write_prompt(self, slot: int, pair: KeysAndValues) -> None:
+        self.prompt_keys[slot, :, : pair[0].shape[1]], self.prompt_values[slot, :, : pair[0].shape[1]] = pair
+
+    def write_own(self, row: int, pair: KeysAndValues) -> None:
+        self.own_keys[row, :, : pair[0].shape[1]], self.own_values[row, :, : pair[0].shape[1]] = pair
 
 
 class _Readers:

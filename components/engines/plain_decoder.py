@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pawl.components.engines.base import Request
+from pawl.components.engines.decoding import Joiner
 from pawl.components.models.language_model import LanguageModel
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # Models with code of their own may use an older name.
@@ -43,11 +43,14 @@ class PlainDecoder:
         self._model = model
         self._rows: list[tuple[_Cohort, int]] = []
 
-    def reserve(self, requests: Sequence[Request], max_sequences: int) -> None:
+    def reserve(self, joiners: Sequence[Joiner], max_sequences: int) -> None:
         """The model's own caches grow as they go."""
 
-    def join(self, prompts: Sequence[tuple[int, ...]], begun: Sequence[Sequence[int]]) -> Tensor:
-        prompts = [(*prompt, *ids) for prompt, ids in zip(prompts, begun, strict=True)]
+    def stash(self, row: int) -> None:
+        """Not every kind of cache can give up a row."""
+
+    def join(self, joiners: Sequence[Joiner]) -> Tensor:
+        prompts = [(*joiner.prompt, *joiner.begun) for joiner in joiners]
         sizes = Counter(prompts)
         cohorts = {prompt: _Cohort(self._model, prompt, size) for prompt, size in sizes.items()}
         lanes = {prompt: iter(range(size)) for prompt, size in sizes.items()}

@@ -4,15 +4,16 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
+from weakref import ref
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pawl.components.engines.base import Request
+from pawl.components.engines.decoding import Joiner
 from pawl.components.engines.kv_cache import CacheShape, DecodeAttention, LayerCache
 from pawl.components.models.attention import Attention, LayerRule
-from pawl.components.models.tree_attention import TreeAttention
+from pawl.components.models.tree_attention import KeysAndValues, TreeAttention
 from pawl.components.packing.microbatches import Packing, pack_sequences
 from pawl.components.packing.tree import build_tree
 
@@ -28,10 +29,24 @@ class Body(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
+class _PromptCopy:
+    layers: list[KeysAndValues]
+    features: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class _Stash:
+    prompt: _PromptCopy  # One for all the episodes of a group.
+    layers: list[KeysAndValues]
+    age: int
+
+
+@dataclass(eq=False)
 class _CachedPrompt:
     slot: int
     length: int
     features: Tensor  # Of its last token, for the samples that join later.
+    copy: ref[_PromptCopy] | None = None
 
 
 class SharedDecoder:
@@ -43,27 +58,38 @@ class SharedDecoder:
         self._row_prompts: list[_CachedPrompt] = []
         self._ages = np.empty(0, dtype=np.int64)
 
-    def reserve(self, requests: Sequence[Request], max_sequences: int) -> None:
+    def reserve(self, joiners: Sequence[Joiner], max_sequences: int) -> None:
         needed = CacheShape(
-            prompts=min(len({request.prompt_ids for request in requests}), max_sequences),
-            prompt_length=max(len(request.prompt_ids) for request in requests),
-            sequences=min(len(requests), max_sequences),
-            new_tokens=max(request.max_new_tokens for request in requests),
+            prompts=min(len({joiner.prompt for joiner in joiners}), max_sequences),
+            prompt_length=max(len(joiner.prompt) for joiner in joiners),
+            sequences=min(len(joiners), max_sequences),
+            new_tokens=max(joiner.room for joiner in joiners),
         )
         self._shape = CacheShape(*map(max, self._shape, needed))
         for layer in self._layers:
             layer.grow(self._shape)
 
-    def join(self, prompts: Sequence[tuple[int, ...]], begun: Sequence[Sequence[int]]) -> Tensor:
-        in_use, wanted = set(self._row_prompts), dict.fromkeys(prompts)
+    def join(self, joiners: Sequence[Joiner]) -> Tensor:
+        in_use, wanted = set(self._row_prompts), dict.fromkeys(joiner.prompt for joiner in joiners)
         self._cached = {ids: cached for ids, cached in self._cached.items() if cached in in_use or ids in wanted}
+        for row, joiner in enumerate(joiners, len(self._row_prompts)):
+            if joiner.stash:
+                self._restore(row, joiner.prompt, joiner.stash)
         new = [np.array(ids) for ids in wanted if ids not in self._cached]
         for chosen in pack_sequences(new, range(len(new)), Packing(_PREFILL_TOKENS)):
             self._prefill([new[index] for index in chosen])
-        joined = [self._cached[ids] for ids in prompts]
+        joined, ages = [self._cached[x.prompt] for x in joiners], [x.stash.age if x.stash else 0 for x in joiners]
         self._row_prompts += joined
-        self._ages = np.concatenate([self._ages, np.zeros(len(joined), dtype=np.int64)])
-        return self._catch_up(begun, torch.stack([cached.features for cached in joined]))
+        self._ages = np.concatenate([self._ages, ages])
+        unread = [joiner.begun[age:] for joiner, age in zip(joiners, ages, strict=True)]
+        return self._catch_up(unread, torch.stack([cached.features for cached in joined]))
+
+    def stash(self, row: int) -> _Stash:
+        cached, age = self._row_prompts[row], int(self._ages[row])
+        if not (copy := cached.copy() if cached.copy else None):
+            copy = _PromptCopy([x.read_prompt(cached.slot, cached.length) for x in self._layers], cached.features)
+            cached.copy = ref(copy)
+        return _Stash(copy, [layer.read_own(row, age) for layer in self._layers], age)
 
     def advance(self, runs: Sequence[Sequence[int]]) -> Tensor:
         counts = np.array([len(run) for run in runs])
@@ -88,6 +114,20 @@ class SharedDecoder:
                 for tensor in (layer.own_keys, layer.own_values):
                     tensor[targets, :, :width] = tensor[sources, :, :width]
 
+    def _restore(self, row: int, prompt: tuple[int, ...], stash: _Stash) -> None:
+        self._layers = self._layers or [LayerCache(self._shape, *pair) for pair in stash.layers]
+        for layer, pair in zip(self._layers, stash.layers, strict=True):
+            layer.write_own(row, pair)
+        if prompt not in self._cached:
+            slot, copy = self._free_slots()[0], stash.prompt
+            for layer, pair in zip(self._layers, copy.layers, strict=True):
+                layer.write_prompt(slot, pair)
+            self._cached[prompt] = _CachedPrompt(slot, len(prompt), copy.features, ref(copy))
+
+    def _free_slots(self) -> list[int]:
+        taken = {cached.slot for cached in self._cached.values()}
+        return [slot for slot in range(self._shape.prompts) if slot not in taken]
+
     def _catch_up(self, begun: Sequence[Sequence[int]], features: Tensor) -> Tensor:
         """Read these into the last rows, and bring the rows' `features` up to date."""
         others: list[Sequence[int]] = [()] * (len(self._row_prompts) - len(begun))
@@ -101,8 +141,7 @@ class SharedDecoder:
 
     def _prefill(self, prompts: list[np.ndarray]) -> None:
         """Run the prompts as one tree, so that what they begin with in common is computed once too."""
-        taken = {cached.slot for cached in self._cached.values()}
-        free = [slot for slot in range(self._shape.prompts) if slot not in taken][: len(prompts)]
+        free = self._free_slots()[: len(prompts)]
         tree, indices = build_tree(prompts), self._model.indices
         nodes = indices(np.concatenate(tree.paths))
         slots = indices(np.repeat(free, [len(prompt) for prompt in prompts]))

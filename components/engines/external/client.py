@@ -5,32 +5,25 @@ Both engines key their random numbers by seed and position, so a sequence then g
 """
 
 import itertools
-import math
 from collections import Counter
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
-from pawl.components.engines.base import Completion, Engine, Request
+from pawl.components.engines.base import Completion, Engine, Request, require_whole_version
 from pawl.components.engines.external.process import EngineProcess
 from pawl.components.engines.external.staging import Staging
 from pawl.components.engines.external.weights import CheckpointFormat
-from pawl.components.engines.stopping import Decode, finish_reason
+from pawl.components.engines.stopping import Decode
+from pawl.components.engines.unfinished import Unfinished
 from pawl.components.errors import PawlError
-from pawl.components.records import FinishReason
 from pawl.components.trainers.snapshot import in_buckets
 
 
-@dataclass
-class _Sequence:
-    name: Hashable
-    request: Request
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
+@dataclass(eq=False)
+class _Sequence(Unfinished):
     sent_at: int = 0  # How many tokens it had when the child last got it.
 
     def remainder(self) -> dict[str, Any]:
@@ -45,10 +38,6 @@ class _Sequence:
             "top_k": sampling.top_k,
             "top_p": float(sampling.top_p),
         }
-
-    def completion(self, reason: FinishReason) -> Completion:
-        token_ids, versions = np.array(self.token_ids, dtype=np.int32), np.array(self.versions, dtype=np.int32)
-        return Completion(token_ids, np.array(self.logprobs, dtype=np.float32), versions, reason)
 
 
 class ExternalEngine(Engine):
@@ -91,8 +80,9 @@ class ExternalEngine(Engine):
         for ticket, token_ids, logprobs, has_ended in deltas:
             if (sequence := self._running.get(ticket)) is None:
                 continue
-            if reason := self._extend(sequence, token_ids, logprobs):
-                finished[sequence.name] = self._running.pop(ticket).completion(reason)
+            self._extend(sequence, token_ids, logprobs)
+            if sequence.finish_reason:
+                finished[sequence.name] = self._running.pop(ticket).completion()
                 cut_short += [ticket] * (not has_ended)
             elif has_ended:  # As SGLang does on the model's own end token, even if the request goes on.
                 if len(sequence.token_ids) == sequence.sent_at:
@@ -123,8 +113,7 @@ class ExternalEngine(Engine):
         missing = self._weights.shapes.keys() - (self._loaded or ())
         if self._loaded is not None:
             self._end_update()
-        if missing:
-            raise PawlError(f"Weight version {version} lacks {len(missing)} tensors, such as {min(missing)}.")
+        require_whole_version(version, missing)
         self._has_weights, self._version = True, version
 
     def sleep(self) -> None:
@@ -142,13 +131,7 @@ class ExternalEngine(Engine):
         self._staging.release()
         self._loaded = None
 
-    def _extend(self, sequence: _Sequence, token_ids: list[int], logprobs: list[float]) -> FinishReason | None:
+    def _extend(self, sequence: _Sequence, token_ids: list[int], logprobs: list[float]) -> None:
         for token, logprob in zip(token_ids, logprobs, strict=True):
-            if not math.isfinite(logprob):
-                raise PawlError("The model's logits are not finite: its weights are damaged or training diverged.")
-            sequence.token_ids.append(token)
-            sequence.logprobs.append(logprob)
-            sequence.versions.append(self._version)
-            if reason := finish_reason(sequence.request, sequence.token_ids, self._decode):
-                return reason
-        return None
+            if not sequence.finish_reason:
+                sequence.extend(token, logprob, self._version, self._decode)

@@ -11,8 +11,8 @@ from typing import Any, Literal
 
 from pawl.components.inputs import Inputs
 from pawl.components.models.files import ModelFiles, find_files, hub_name, needed_files
-from pawl.components.recipe.data import ScorerSettings
 from pawl.components.recipe.data_rules import environments
+from pawl.components.recipe.grading import ScorerSettings
 from pawl.components.recipe.schema import Recipe
 from pawl.components.user_code import is_reference
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -31,6 +32,7 @@ class Prompt:
     row: Row
     token_ids: tuple[int, ...]
     source: str = "train"  # Its dataset's place in the recipe's `data`: `train`, `validation`, `train.1`...
+    opening: dict[str, Any] | None = None  # For episodes: the `messages` and `tools` that they begin with.
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,17 @@ class Grade:
     components: Mapping[str, float] = field(default_factory=dict)
     error: str | None = None
     timed_out: bool = False
+
+
+@dataclass(frozen=True)
+class EpisodeRecord:
+    """What happened in an episode, for people and metrics. Training reads only the tokens."""
+
+    messages: list[dict[str, Any]]
+    turns: int = 0
+    tool_calls: int = 0
+    tool_errors: int = 0  # Calls that were malformed, or that raised.
+    retries: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +71,7 @@ class Sample:
 
     `loss_mask` and every column are as long as `token_ids`, and entry t describes token t. The mask may have
     gaps, as between the turns of an episode. A `weight` of 0 takes the sample out of sums and divisors alike.
+    An agent that begins a new conversation leaves several `contexts` end to end, which do not see each other.
     """
 
     id: str
@@ -70,10 +84,22 @@ class Sample:
     finish_reason: FinishReason = "stop"
     grade: Grade = field(default_factory=Grade)
     weight: float = 1.0
+    restarts: tuple[tuple[int, int], ...] = ()  # Where each further context begins, in `token_ids` and in `media`.
+    episode: EpisodeRecord | None = None
 
     @property
     def num_trained(self) -> int:
         return int(self.loss_mask.sum())
+
+    def contexts(self) -> list["Sample"]:
+        """What a model reads one at a time. Their trained tokens, end to end, are this sample's."""
+        if not self.restarts:
+            return [self]
+        bounds = pairwise([(0, 0), *self.restarts, (len(self.token_ids), len(self.media))])
+        return [
+            Sample(self.id, self.group_id, self.token_ids[a:b], self.loss_mask[a:b], media=self.media[first:last])
+            for (a, first), (b, last) in bounds
+        ]
 
     def spread(self, values: np.ndarray | float) -> np.ndarray:
         """A column that holds `values` at the trained tokens and 0 elsewhere."""
@@ -104,6 +130,10 @@ class Group:
 
 def samples_of(groups: Iterable[Group]) -> list[Sample]:
     return [sample for group in groups for sample in group.samples]
+
+
+def contexts_of(samples: Iterable[Sample]) -> list[Sample]:
+    return [context for sample in samples for context in sample.contexts()]
 
 
 @dataclass(frozen=True)

@@ -134,8 +134,9 @@ class Dataset:
         number, place = self._order.locate(draw, shuffle_seed)
         part = self._drawn[number]
         index, encoded = part.take(place, draw)
-        text = encoded.conversations[0].prompt_text()
-        return Prompt(draw, index, text, part.table[index], encoded.prompt_ids, part.source), encoded
+        text, row = encoded.conversations[0].prompt_text(), part.table[index]
+        opening = part.encoder.opening(row, encoded)
+        return Prompt(draw, index, text, row, encoded.prompt_ids, part.source, opening), encoded
 
 
 def _group(prompt: Prompt, encoded: Encoded) -> Group:

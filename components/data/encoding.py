@@ -10,11 +10,13 @@ import numpy as np
 from pawl.components.data.columns import Columns
 from pawl.components.data.messages import Conversation
 from pawl.components.data.rendering import Renderer
-from pawl.components.data.shapes import framed, read_answer, read_demonstration, read_pair, read_prompt
+from pawl.components.data.shapes import framed, has_prompt, read_answer, read_demonstration, read_pair, read_prompt
 from pawl.components.data.supervision import Supervisor, Tokens
+from pawl.components.episodes.rows import read_task
 from pawl.components.models.files import ModelInfo
-from pawl.components.recipe.data import DataSource
-from pawl.components.recipe.data_rules import learns_from_pairs
+from pawl.components.recipe.data import DataSource, EnvironmentSettings
+from pawl.components.recipe.data_rules import is_episodic, learns_from_pairs
+from pawl.components.recipe.episodes import PlayedSettings
 from pawl.components.recipe.schema import Recipe
 from pawl.components.records import Row
 
@@ -57,6 +59,8 @@ class RowEncoder:
             return read_pair(row, self._columns)
         if self.kind == "demonstration":
             return (read_demonstration(row, self._columns),)
+        if isinstance(self.environment, PlayedSettings):
+            return (read_task(row, self._columns, self.environment),)
         prompt = read_prompt(row, self._columns)
         if self.kind == "problem":
             read_answer(row, self._columns)
@@ -78,7 +82,18 @@ class RowEncoder:
             fit = Fit.SHORTENED if _teaches(sequences) else Fit.OVERLONG
         return Encoded(written, tuple(sequences), lengths, fit)
 
+    def opening(self, row: Row, encoded: Encoded) -> dict[str, Any] | None:
+        """The `messages` and `tools` that the row's episodes begin with. None if it has a single turn."""
+        if not self.recipe.on_policy or not is_episodic(self.environment):
+            return None
+        conversation = framed(encoded.conversations[0], self.source)
+        is_given = has_prompt(row, self._columns)
+        messages = [message for message in conversation.messages if is_given or message["role"] == "system"]
+        return {"messages": messages, "tools": conversation.tools or []}
+
     def tokens(self, conversation: Conversation) -> Tokens:
+        if self.kind == "task":  # Only the episode knows what the model will read.
+            return Tokens(np.zeros(1, dtype=np.int32), np.zeros(1, dtype=bool))
         if self.recipe.on_policy:
             ids = np.array(self.renderer.token_ids(conversation, to_continue=True), dtype=np.int32)
             return Tokens(ids, np.zeros(len(ids), dtype=bool))
@@ -94,7 +109,7 @@ class RowEncoder:
         tokens = self.model.tokenizer_digest, rules, tokenizer.special_tokens_map, self.model.stop_token_ids
         limits = self.model.max_length, self.room, data.overlong, data.malformed
         return (
-            self.kind,
+            (self.kind, sorted(getattr(self.environment, "agents", ()))),
             self._only_last,
             self.source.row_settings(),
             self.recipe.model.chat_template_kwargs,
@@ -103,11 +118,17 @@ class RowEncoder:
         )
 
     @cached_property
-    def kind(self) -> Literal["prompt", "problem", "demonstration", "pair"]:
-        """A problem is a prompt with an answer to compare with."""
+    def kind(self) -> Literal["prompt", "problem", "task", "demonstration", "pair"]:
+        """A problem is a prompt with an answer to compare with. A task is for an environment with its own reward."""
         if not self.recipe.on_policy:
             return "pair" if learns_from_pairs(self.recipe) else "demonstration"
-        return "problem" if (self.source.environment or self.recipe.environment).type == "math" else "prompt"
+        if isinstance(self.environment, PlayedSettings):
+            return "task"
+        return "problem" if self.environment.type == "math" else "prompt"
+
+    @property
+    def environment(self) -> EnvironmentSettings:
+        return self.source.environment or self.recipe.environment
 
     @property
     def _only_last(self) -> bool:

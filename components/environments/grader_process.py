@@ -15,14 +15,14 @@ from pawl.components.data.columns import Columns
 from pawl.components.environments.base import Environment
 from pawl.components.environments.user_function import FunctionEnvironment
 from pawl.components.errors import InputError, brief
-from pawl.components.recipe.data import EnvironmentSettings, PythonSettings, ScorerSettings
+from pawl.components.recipe.grading import GraderSettings, PythonSettings, ScorerSettings
 from pawl.components.recipe.schema import Recipe
 from pawl.components.records import Grade
 
 _ORPHAN_GRACE_SECONDS = 5
 
 
-def build_environment(recipe: Recipe, settings: EnvironmentSettings) -> tuple[Environment, str | None]:
+def build_environment(recipe: Recipe, settings: GraderSettings) -> tuple[Environment, str | None]:
     """The environment, and a hash of the user's code or reward model if it has one."""
     if isinstance(settings, PythonSettings):
         function = FunctionEnvironment(settings.function, settings.timeout)

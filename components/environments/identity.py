@@ -4,25 +4,33 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from pawl.components.environments.isolation import IsolatedEnvironment
-from pawl.components.recipe.data import DataSource, EnvironmentSettings, MathSettings, PythonSettings, ScorerSettings
+from pawl.components.recipe.data import DataSource, EnvironmentSettings
 from pawl.components.recipe.data_rules import environments
+from pawl.components.recipe.grading import GraderSettings, MathSettings, ScorerSettings
 from pawl.components.recipe.schema import Recipe
 from pawl.components.storage.files import digest_of
 
 _PLACES_AND_RESOURCES = ("function", "model", "revision", "trust_remote_code", "workers", "microbatch_tokens")
+_OF_EPISODES = ("tools", "episode", "options", "agents")  # They decide the samples, and are in their key.
 
 
-def distinct_environments(recipe: Recipe) -> list[EnvironmentSettings]:
-    used = list(environments(recipe).values())
+def graders(recipe: Recipe) -> dict[str, GraderSettings]:
+    """By dataset, without those whose episodes bring their own reward."""
+    return {place: used for place, used in environments(recipe).items() if isinstance(used, GraderSettings)}
+
+
+def distinct_environments(recipe: Recipe) -> list[GraderSettings]:
+    used = list(graders(recipe).values())
     return [settings for index, settings in enumerate(used) if settings not in used[:index]]
 
 
 def environment_name(settings: EnvironmentSettings) -> str:
-    return settings.function.rpartition(":")[2] if isinstance(settings, PythonSettings) else settings.type
+    reference = getattr(settings, "function", None) or getattr(settings, "episode", settings.type)
+    return reference.rpartition(":")[2]
 
 
 def reward_name(recipe: Recipe) -> str:
-    return "+".join(dict.fromkeys(map(environment_name, distinct_environments(recipe))))
+    return "+".join(dict.fromkeys(map(environment_name, environments(recipe).values())))
 
 
 def reward_code(recipe: Recipe) -> str | None:
@@ -32,12 +40,10 @@ def reward_code(recipe: Recipe) -> str | None:
 
 def combined_code(recipe: Recipe, codes: Sequence[str | None]) -> str | None:
     """`codes` are those of the `distinct_environments`. With several, it matters which dataset has which."""
-    if len(codes) == 1:
-        return codes[0]
+    if len(codes) <= 1:
+        return codes[0] if codes else None
     distinct = distinct_environments(recipe)
-    return digest_of(
-        {place: (environment_name(x), codes[distinct.index(x)]) for place, x in environments(recipe).items()}
-    )
+    return digest_of({place: (environment_name(x), codes[distinct.index(x)]) for place, x in graders(recipe).items()})
 
 
 def reward_key(recipe: Recipe, code: str | None) -> str:
@@ -48,11 +54,11 @@ def reward_key(recipe: Recipe, code: str | None) -> str:
 
 
 def _way_of_grading(settings: EnvironmentSettings, source: DataSource) -> object:
-    own = {name: value for name, value in asdict(settings).items() if name not in _PLACES_AND_RESOURCES}
+    own = {name: value for name, value in asdict(settings).items() if name not in _PLACES_AND_RESOURCES + _OF_EPISODES}
     return own, source.row_settings()
 
 
-def _code(recipe: Recipe, settings: EnvironmentSettings) -> str | None:
+def _code(recipe: Recipe, settings: GraderSettings) -> str | None:
     if isinstance(settings, MathSettings):
         return None
     if isinstance(settings, ScorerSettings):

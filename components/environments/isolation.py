@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from pawl.components.environments.base import Attempt
 from pawl.components.environments.user_function import timed_out
 from pawl.components.errors import InputError, PawlError
-from pawl.components.recipe.data import EnvironmentSettings
+from pawl.components.recipe.grading import GraderSettings
 from pawl.components.recipe.schema import Recipe
 from pawl.components.records import Grade
 
@@ -26,7 +26,7 @@ _BATCH_GRACE_SECONDS = 1  # Lets an async function time its own calls out one by
 class IsolatedEnvironment:
     """Not for several threads at once. Time spent starting the process does not count against a deadline."""
 
-    def __init__(self, recipe: Recipe, settings: EnvironmentSettings) -> None:
+    def __init__(self, recipe: Recipe, settings: GraderSettings) -> None:
         self._recipe, self.settings = recipe, settings
         self.code_digest = self._start()
 

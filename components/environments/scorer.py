@@ -16,7 +16,8 @@ from pawl.components.environments.base import Attempt
 from pawl.components.environments.scorer_files import inspect_scorer
 from pawl.components.errors import InputError
 from pawl.components.models.hardware import choose_dtype
-from pawl.components.recipe.data import DataSource, ScorerSettings
+from pawl.components.recipe.data import DataSource
+from pawl.components.recipe.grading import ScorerSettings
 from pawl.components.records import Grade
 
 

@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from pawl.components.errors import InputError, brief
 from pawl.components.models.files import find_files, load_tokenizer, model_digest, weight_files
-from pawl.components.recipe.data import ScorerSettings
+from pawl.components.recipe.grading import ScorerSettings
 from pawl.components.recipe.schema import ModelSettings
 from pawl.components.storage.files import digest_of
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from pawl.components.packing.bins import balance, pack_bins, raise_to_multiple
 from pawl.components.packing.tree import common_prefix, in_tree_order, tree_size
-from pawl.components.records import Sample
+from pawl.components.records import Sample, contexts_of
 
 _OPENING_SAVING = 128  # Tokens. A pass of its own costs about as much, as it visits every weight.
 
@@ -66,7 +66,7 @@ def shared_opening(microbatches: Sequence[Sequence[Sample]]) -> np.ndarray:
     They end before the first token whose logits are needed.
     """
     opening = None
-    for sample in (sample for microbatch in microbatches for sample in microbatch):
+    for sample in (sample for microbatch in microbatches for sample in contexts_of(microbatch)):
         context = sample.token_ids[: max(int(sample.loss_mask.argmax()) - 1, 0)]
         opening = context if opening is None else opening[: common_prefix(opening, context)]
     if opening is None or len(opening) * (len(microbatches) - 1) < _OPENING_SAVING:

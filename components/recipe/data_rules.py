@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from pawl.components.recipe.data import DataSource, EnvironmentSettings, MathSettings, PythonSettings, ScorerSettings
+from pawl.components.recipe.data import DataSource, EnvironmentSettings
+from pawl.components.recipe.episodes import PlayedSettings
+from pawl.components.recipe.grading import MathSettings, PythonSettings, ScorerSettings
 from pawl.components.recipe.keys import is_json
 from pawl.components.recipe.schema import Recipe
 from pawl.components.user_code import is_reference
@@ -12,6 +14,10 @@ from pawl.components.user_code import is_reference
 def environments(recipe: Recipe) -> dict[str, EnvironmentSettings]:
     """What grades each dataset, by its place in `data`."""
     return {place: source.environment or recipe.environment for place, source in recipe.data.sources().items()}
+
+
+def is_episodic(environment: EnvironmentSettings) -> bool:
+    return isinstance(environment, PlayedSettings) or bool(environment.tools)
 
 
 def needs_gpu_graders(recipe: Recipe) -> bool:

@@ -10,8 +10,10 @@ from pawl.components.recipe.algorithms import (
     OnPolicySettings,
     PpoSettings,
 )
-from pawl.components.recipe.data import DataSettings, EnvironmentSettings, MathSettings
+from pawl.components.recipe.data import DataSettings, EnvironmentSettings
 from pawl.components.recipe.engine import EngineSettings
+from pawl.components.recipe.episodes import EndpointSettings, EpisodeLimits
+from pawl.components.recipe.grading import MathSettings
 from pawl.components.recipe.megatron import MegatronSettings
 from pawl.components.recipe.optimisation import OptimizerSettings, ScheduleSettings
 from pawl.components.recipe.parallelism import TorchSettings
@@ -52,7 +54,7 @@ class ModelSettings(Section):
 class RolloutSettings(Section):
     prompts_per_step: int = key(32, "Prompts drawn for each step.", ge=1)
     samples_per_prompt: int = key(16, "Completions sampled for each prompt.", ge=1)
-    max_new_tokens: int = key(512, "Longest completion.", ge=1)
+    max_new_tokens: int = key(512, "Longest completion, or turn of an episode.", ge=1)
     temperature: float = key(1.0, "Logits are divided by this, in sampling and training alike.", ge=0.01)
     top_k: int | None = key(None, "Sample from this many of the likeliest tokens.", ge=1)
     top_p: float = key(1.0, "Sample from the likeliest tokens that hold this much probability.", gt=0, le=1)
@@ -61,6 +63,8 @@ class RolloutSettings(Section):
     max_age: int = key(0, "Sample and grade up to so many steps ahead of training. 0 is synchronous.", ge=0)
     in_flight_updates: bool = key(False, "With that, change the weights in mid-generation and not between batches.")
     engine: EngineSettings = key(EngineSettings, "The sampler.")
+    episodes: EpisodeLimits = key(EpisodeLimits, "Limits for environments with many turns, tools or an agent.")
+    endpoint: EndpointSettings | None = key(None, "Serve the policy as OpenAI's API does. `{}` switches it on.")
 
     @property
     def size(self) -> int:

@@ -19,7 +19,7 @@ from safetensors.numpy import save
 
 from pawl.components.errors import DamagedError
 from pawl.components.handles import STAGES, Batch, Metrics, PackedBatch, Progress, Stage, TrainedStep
-from pawl.components.records import Annotation, Grade, Group, Layout, Plan, Prompt, Sample, Update
+from pawl.components.records import Annotation, EpisodeRecord, Grade, Group, Layout, Plan, Prompt, Sample, Update
 from pawl.components.storage import files
 
 AHEAD = -1  # In place of a step.
@@ -180,6 +180,8 @@ class Journal:
             columns = arrays[values["id"]]
             own = {name: columns.pop(name) for name in _SAMPLE_ARRAYS}
             typed = {"grade": Grade(**values["grade"]), "media": tuple(values["media"]), "columns": columns}
+            typed["restarts"] = tuple(map(tuple, values["restarts"]))
+            typed["episode"] = values["episode"] and EpisodeRecord(**values["episode"])
             samples.append(Sample(**values | own | typed))
         for entry in batch.entries[1:]:
             notes, arrays = self._read(entry, group_id)

@@ -20,7 +20,7 @@ from pawl.components.models.recompute import recomputing_layers
 from pawl.components.models.shards import fill, gathered, local, offset_of
 from pawl.components.models.token_outputs import Outputs, token_outputs
 from pawl.components.packing.microbatches import model_input, shared_opening
-from pawl.components.records import Role, Sample, Sampling
+from pawl.components.records import Role, Sample, Sampling, contexts_of
 from pawl.components.storage.checkpoints import Writer
 from pawl.components.trainers.base import FILLER, LogprobQuery, Microbatches, TrainerSettings, UpdateResult
 from pawl.components.trainers.model_writer import write_model
@@ -172,7 +172,7 @@ class TorchTrainer:
         opening: Opening,
         body_learns: bool = False,
     ) -> Outputs:
-        samples, sampling = (samples, sampling) if samples else ([FILLER], Sampling())
+        samples, sampling = (contexts_of(samples), sampling) if samples else ([FILLER], Sampling())
 
         def work() -> Outputs:
             with torch.set_grad_enabled(torch.is_grad_enabled() and body_learns):

@@ -16,7 +16,7 @@ from pawl.components.models.token_outputs import Outputs, token_outputs
 from pawl.components.models.tree_attention import TreeAttention
 from pawl.components.packing.microbatches import model_input
 from pawl.components.packing.tree import build_tree
-from pawl.components.records import Sample, Sampling
+from pawl.components.records import Sample, Sampling, contexts_of
 from pawl.components.trainers.base import FILLER, Microbatches
 
 Result = TypeVar("Result")
@@ -39,7 +39,8 @@ def run_pass(
 
     def forward(rounds: Iterator[Sequence[Sample]], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
         samples = next(rounds)
-        attention = TreeAttention(build_tree([model_input(x) for x in samples or [FILLER]]), (), stage.division)
+        tree = build_tree([model_input(context) for context in contexts_of(samples) or [FILLER]])
+        attention = TreeAttention(tree, (), stage.division)
         row = (torch.as_tensor(x, device=stage.device) for x in (attention.token_ids, attention.positions))
         return model(*row, attention), partial(conclude, samples, attention)
 
@@ -47,7 +48,7 @@ def run_pass(
         features, paths = attention.whole_row(own)
         with torch.set_grad_enabled(learning != "nothing"):
             outputs = token_outputs(
-                stage, features, paths, samples or [FILLER], sampling if samples else Sampling(), wanted
+                stage, features, paths, contexts_of(samples) or [FILLER], sampling if samples else Sampling(), wanted
             )
             loss, result = finish(outputs, samples) if samples else (torch.cat([*outputs.values()]).sum() * 0, None)
             if learning == "everything" and model.ddp_config.overlap_grad_reduce:

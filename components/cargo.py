@@ -72,8 +72,8 @@ def _references(value: Any) -> Iterator[str]:
     elif is_dataclass(value):
         for field in fields(value):
             item = getattr(value, field.name)
-            if isinstance(item, str) and field.metadata["path"] and is_reference(item):
-                yield item
+            texts = (item if isinstance(item, tuple) else [item]) if field.metadata["path"] else ()
+            yield from (text for text in texts if isinstance(text, str) and is_reference(text))
             yield from _references(item)
 
 

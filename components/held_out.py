@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,6 +13,7 @@ from pawl.components.backends import build_engine, build_trainer
 from pawl.components.environments.failures import check_gradings, outcomes_of
 from pawl.components.environments.final_answer import final_answer
 from pawl.components.environments.grader import Grader
+from pawl.components.episodes.building import build_director
 from pawl.components.evaluation import interval, majority_reward, pass_at
 from pawl.components.handles import Metrics
 from pawl.components.inputs import Inputs
@@ -43,8 +44,11 @@ def sample_and_grade(inputs: Inputs, device: torch.device) -> Results:
     assert inputs.validation is not None
     recipe, decode = inputs.recipe, inputs.tokenizer.decode
     prompts, spec = inputs.validation.draw(range(len(inputs.validation))), inputs.rollout_spec(held_out=True)
-    with closing(build_engine(recipe, inputs.model, device, decode)) as engine:
-        groups = roll_out(engine, prompts, spec, partial(decode, skip_special_tokens=True))
+    with ExitStack() as stack:
+        engine = stack.enter_context(closing(build_engine(recipe, inputs.model, device, decode)))
+        if director := build_director(recipe, inputs.model, inputs.train.renderer, inputs.episode_code):
+            stack.callback(director.close)
+        groups = roll_out(engine, prompts, spec, partial(decode, skip_special_tokens=True), director)
     with Grader(recipe) as grader:
         notes = grader.annotate(groups)
     check_gradings(recipe, outcomes_of(groups, notes))

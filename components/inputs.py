@@ -11,14 +11,14 @@ from pawl.components.data.findings import notes_on, notes_on_template
 from pawl.components.data.rendering import Renderer
 from pawl.components.data.tables import RepositoryReader
 from pawl.components.environments import identity
+from pawl.components.episodes.identity import episode_code, episode_key, require_call_format
 from pawl.components.errors import InputError
 from pawl.components.handles import Progress
 from pawl.components.models.files import ModelInfo, inspect_model
 from pawl.components.recipe.parallelism import TorchSettings
 from pawl.components.recipe.rules import idle_settings
 from pawl.components.recipe.schema import Recipe
-from pawl.components.rollout import RolloutSpec
-from pawl.components.seeds import derive_seed
+from pawl.components.rollout import RolloutSpec, spec_of
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Inputs:
     validation: Dataset | None
     reward_code: str | None  # A hash of the user's reward files, the modules that they import, and reward models.
     algorithm: AlgorithmInputs
+    episode_code: str | None  # The same for the files of episodes, tools and agents.
 
     @property
     def tokenizer(self) -> Any:
@@ -70,17 +71,7 @@ class Inputs:
         return self.train.identity, self.recipe.shuffle_seed, draws.start, draws.stop
 
     def rollout_spec(self, held_out: bool = False) -> RolloutSpec:
-        rollout = self.recipe.rollout
-        settings = self.recipe.validation if held_out else rollout
-        return RolloutSpec(
-            seed=derive_seed(self.recipe.seed, "validation" if held_out else "train"),
-            samples_per_prompt=settings.samples_per_prompt,
-            max_new_tokens=settings.max_new_tokens or rollout.max_new_tokens,
-            max_length=self.model.max_length,
-            sampling=settings.sampling,
-            stop_token_ids=(*self.model.stop_token_ids, *rollout.stop_token_ids),
-            stop_strings=rollout.stop_strings,
-        )
+        return spec_of(self.recipe, self.model, held_out, episode_key(self.recipe, self.episode_code))
 
     def notes(self) -> list[str]:
         """What the user should know about idle settings and rows that do not fit as they are."""
@@ -110,6 +101,7 @@ def open_held_out(recipe: Recipe, read_repository: RepositoryReader | None = Non
 
 def _open(recipe: Recipe, tables: Tables) -> Inputs:
     reward_code = identity.reward_code(recipe) if recipe.on_policy else None
+    code = episode_code(recipe)
     model, tokenizer = inspect_model(recipe.model)
     for token_id in recipe.rollout.stop_token_ids:
         if not 0 <= token_id < model.vocab_size:
@@ -120,7 +112,8 @@ def _open(recipe: Recipe, tables: Tables) -> Inputs:
     highest = max(tokenizer.vocab_size - 1, *(sequence.ids.max() for sequence in train.first().sequences))
     if highest >= model.vocab_size:
         raise InputError(f"model.tokenizer: it gives id {highest}, but the model has only {model.vocab_size} tokens")
-    return Inputs(recipe, model, train, validation, reward_code, open_algorithm_inputs(recipe, model, tokenizer))
+    require_call_format(recipe, train.renderer)
+    return Inputs(recipe, model, train, validation, reward_code, open_algorithm_inputs(recipe, model, tokenizer), code)
 
 
 def training_rows_digest(recipe: Recipe, read_repository: RepositoryReader | None = None) -> str:

@@ -2,12 +2,11 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from pawl.components.engines.base import Engine
 from pawl.components.records import Group, Prompt, Sample
-from pawl.components.rollout import RolloutSpec, request_for, sample_of
+from pawl.components.rollout import Rollouts, RolloutSpec, Slot
 from pawl.components.storage.journal import Journal
 
 _SECONDS_BETWEEN_PARTS = 2  # A group's file is written anew each time that it grows.
@@ -33,10 +32,8 @@ class RolloutQueue:
     meet in a batch, and so the last bits. Of several ranks that sample the same share together, one `writes`.
     """
 
-    def __init__(
-        self, engine: Engine, journal: Journal, decode: Callable[[list[int]], str], resumes: bool, writes: bool = True
-    ) -> None:
-        self._engine, self._journal, self._decode = engine, journal, decode
+    def __init__(self, rollouts: Rollouts, journal: Journal, resumes: bool, writes: bool = True) -> None:
+        self._rollouts, self._journal = rollouts, journal
         self._resumes, self._writes = resumes, writes
         self._samples_due: dict[str, int] = {}
         self._running: dict[Hashable, tuple[_OpenGroup, int]] = {}
@@ -49,16 +46,16 @@ class RolloutQueue:
             groups = [_OpenGroup(entry, x, spec.samples_per_prompt, {}) for x in prompts]
         missing = [(group, index) for group in groups for index in range(group.size) if index not in group.samples]
         named = {(entry, group.prompt.draw, index): (group, index) for group, index in missing}
-        self._engine.submit({name: request_for(group.prompt, index, spec) for name, (group, index) in named.items()})
+        self._rollouts.begin({name: Slot(group.prompt, index, spec) for name, (group, index) in named.items()})
         self._running.update(named.items())
         self._samples_due[entry] = len(missing)
 
-    def work(self, seconds: float) -> Report:
-        """Returns early once an entry is finished."""
+    def work(self, seconds: float, serves: bool = False) -> Report:
+        """Returns early once an entry is finished. If it `serves`, it waits for the endpoint's requests too."""
         end = time.monotonic() + seconds
         try:
-            while self._engine.is_busy:
-                self._step()
+            while self._rollouts.is_busy or serves:
+                self._step(serves)
                 if time.monotonic() > end or 0 in self._samples_due.values():
                     break
         except Exception:
@@ -68,15 +65,15 @@ class RolloutQueue:
             self._write_parts()
         finished = [entry for entry, due in self._samples_due.items() if not due]
         self._samples_due = {entry: due for entry, due in self._samples_due.items() if due}
-        counts = self._engine.take_counts()
-        return Report(finished, self._engine.is_busy, counts if self._writes else Counter())
+        counts = self._rollouts.engine.take_counts()
+        return Report(finished, self._rollouts.is_busy, counts if self._writes else Counter())
 
-    def _step(self) -> None:
-        for name, completion in self._engine.step().items():
+    def _step(self, serves: bool) -> None:
+        for name, sample in self._rollouts.step(serves).items():
             group, index = self._running.pop(name)
-            group.samples[index] = sample_of(group.prompt, index, completion, self._decode)
+            group.samples[index] = sample
             self._samples_due[group.entry] -= 1
-            if len(group.samples) == group.size:
+            if len(group.samples) == group.size or sample.episode:  # An episode may have cost hours.
                 self._write(group)
             elif self._resumes:
                 self._unwritten.add(group)
@@ -93,4 +90,6 @@ class RolloutQueue:
             self._journal.write_group(group.entry, Group(group.prompt, samples))
 
     def _stored(self, entry: str, prompt: Prompt) -> dict[int, Sample]:
-        return {int(x.id.rpartition("-")[2]): x for x in self._journal.samples_so_far(entry, prompt.draw)}
+        """Without failed episodes, since their cause may have been mended."""
+        samples = self._journal.samples_so_far(entry, prompt.draw)
+        return {int(x.id.rpartition("-")[2]): x for x in samples if not x.grade.error}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
@@ -47,10 +47,10 @@ def sampling_figures(groups: Sequence[Group]) -> dict[str, float]:
     return {
         "reward": _mean(rewards),
         "reward_range": max(rewards) - min(rewards),
-        "entropy": -float(logprobs.mean(dtype=np.float64)),  # An unbiased estimate that needs no pass of its own.
+        "entropy": -_mean(logprobs.tolist()),  # An unbiased estimate that needs no pass of its own.
         "generated_samples": len(samples),
         "generated_tokens": len(logprobs),
-        "prompt_tokens": sum(len(group.prompt.token_ids) * len(group.samples) for group in groups),
+        "prompt_tokens": sum(len(sample.token_ids) for sample in samples) - len(logprobs),
         "mean_gen_tokens_per_sample": len(logprobs) / len(samples),
         **{f"groups/{kind}": kinds.count(kind) / len(kinds) for kind in ("all_wrong", "mixed", "all_right")},
         **_grading(samples),
@@ -60,7 +60,7 @@ def sampling_figures(groups: Sequence[Group]) -> dict[str, float]:
 def age_figures(groups: Sequence[Group], step: int) -> Metrics:
     """By how many steps the weights that sampled each token were behind those that the step began with."""
     ages = [step - 1 - sample.columns[WEIGHT_VERSION][sample.loss_mask] for sample in samples_of(groups)]
-    tokens, mixed = np.concatenate(ages), _mean([own[0] != own[-1] for own in ages])
+    tokens, mixed = np.concatenate(ages), _mean([own[0] != own[-1] for own in ages if len(own)])
     return prefixed("train", {"age/mean": tokens.mean(), "age/max": int(tokens.max()), "age/mixed_samples": mixed})
 
 
@@ -106,9 +106,17 @@ def rollout_row(group: Group, sample: Sample) -> Row:
         "error": sample.grade.error,
         "advantage": _advantage(sample) if ADVANTAGES in sample.columns else None,
         "finish_reason": sample.finish_reason,
-        "prompt_length": len(group.prompt.token_ids),
+        "prompt_length": int(sample.loss_mask.argmax()),
         "token_ids": sample.token_ids.tolist(),
-    }
+    } | _episode_row(sample)
+
+
+def _episode_row(sample: Sample) -> Row:
+    if sample.episode is None:
+        return {}
+    edges = np.flatnonzero(np.diff(sample.loss_mask, prepend=False, append=False))
+    spans = {"trained_spans": edges.reshape(-1, 2).tolist(), "restarts": [start for start, _ in sample.restarts]}
+    return asdict(sample.episode) | spans
 
 
 def _rewards(samples: Sequence[Sample]) -> list[float]:
@@ -122,15 +130,31 @@ def _grading(samples: Sequence[Sample]) -> dict[str, float]:
         f"rewards/{name}": _mean([grade.components[name] for grade in grades if name in grade.components])
         for name in sorted({name for grade in grades for name in grade.components})
     }
-    return components | {
-        "truncation_rate": _mean([sample.finish_reason == "length" for sample in samples]),
-        "grader_errors": sum(grade.error is not None and not grade.timed_out for grade in grades),
-        "grader_timeouts": sum(grade.timed_out for grade in grades),
+    return (
+        components
+        | _episode_figures(samples)
+        | {
+            "truncation_rate": _mean([sample.finish_reason == "length" for sample in samples]),
+            "grader_errors": sum(grade.error is not None and not grade.timed_out for grade in grades),
+            "grader_timeouts": sum(grade.timed_out for grade in grades),
+        }
+    )
+
+
+def _episode_figures(samples: Sequence[Sample]) -> dict[str, float]:
+    episodes = [sample.episode for sample in samples if sample.episode]
+    if not episodes:
+        return {}
+    return {
+        "avg_turns_per_sample": _mean([episode.turns for episode in episodes]),
+        "tool_calls": sum(episode.tool_calls for episode in episodes),
+        "tool_errors": sum(episode.tool_errors for episode in episodes),
+        "episode_retries": sum(episode.retries for episode in episodes),
     }
 
 
 def _advantage(sample: Sample) -> float:
-    return float(sample.columns[ADVANTAGES][sample.loss_mask].mean(dtype=np.float64))
+    return float(sample.columns[ADVANTAGES][sample.loss_mask].mean(dtype=np.float64)) if sample.num_trained else 0.0
 
 
 def _mean(values: Sequence[float]) -> float:

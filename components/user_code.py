@@ -1,5 +1,6 @@
 """Functions from the user's own files, named as `file.py:name` or `package.module:name`."""
 
+import hashlib
 import importlib
 import importlib.util
 import sys
@@ -40,6 +41,20 @@ def load_function(reference: str, role: str) -> Callable[..., Any]:
     if not callable(function):
         raise InputError(f"there is no function {name} in it")
     return function
+
+
+def code_digest(name: str, imported: set[str]) -> str | None:
+    """The SHA-256 of the function's file, followed by the user's modules beside it that it imported."""
+    paths = {
+        other: Path(file) for other in {name, *imported} if (file := getattr(sys.modules[other], "__file__", None))
+    }
+    if name not in paths:
+        return None
+    folder = paths[name].parent
+    installed = [Path(prefix) for prefix in (sys.prefix, sys.base_prefix) if Path(prefix).is_relative_to(folder)]
+    beside = (path for other, path in sorted(paths.items()) if other != name and path.is_relative_to(folder))
+    own = [path for path in beside if path.is_file() and not any(map(path.is_relative_to, installed))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in (paths[name], *own))).hexdigest()
 
 
 def _search_also(folder: Path) -> None:

@@ -74,11 +74,11 @@ class Lookahead:
 
     def _grade(self, batch: Batch, entry: str, sampled: Future[None]) -> list[Outcome]:
         sampled.result()
-        self._journal.finish(batch.entries[0], batch)
         if self._journal.result(entry) is not None:
             return []
         outcomes = self._pools.grade(entry, batch)
         if not any(outcome.first_error for outcome in outcomes):  # After a restart, the cause may have been mended.
+            self._journal.finish(batch.entries[0], batch)
             self._journal.finish(entry, batch)
         return outcomes
 

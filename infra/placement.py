@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pawl.components.errors import InputError
+from pawl.components.recipe.rollout_rules import is_interactive
 from pawl.components.recipe.schema import Recipe, ResourceSettings
 
 _THREADS_PER_GPU = 8
@@ -68,6 +69,12 @@ def plan_placement(recipe: Recipe, cluster: Sequence[Hardware]) -> Placement:
         raise InputError(
             f"{sizes} need {devices} GPUs with resources.colocate {str(resources.colocate).lower()}, "
             f"but there are {gpus}."
+        )
+
+    if recipe.rollout.engine.type == "megatron" and len(pools[_TRAINERS]) > 1 and is_interactive(recipe):
+        raise InputError(
+            "rollout.engine.type megatron samples in step on all its ranks, so with more than one it can neither play "
+            "episodes nor serve rollout.endpoint. Use builtin, vllm or sglang."
         )
 
     width = recipe.rollout.engine.tensor_parallel

@@ -134,6 +134,10 @@ class Pool(Generic[Worker]):
     def is_empty(self) -> bool:
         return not self._actors
 
+    @property
+    def missing_ranks(self) -> list[int]:
+        return [rank for rank in range(len(self)) if rank not in self._actors]
+
     def start(self, kind: Callable[..., Worker], *args: Any, as_ranks: bool = False) -> list[Any]:
         """Begin building `kind(rank, size, *args)` for each worker that is missing. Pass the result to `wait`.
 
@@ -142,7 +146,7 @@ class Pool(Generic[Worker]):
         reservation, shipment = self._site.reservation, self._site.shipment
         assert reservation.group is not None
         surroundings = self._presence_lock, shipment.places, shipment.working_folder, bool(reservation.remote_nodes)
-        missing = [rank for rank in range(len(self)) if rank not in self._actors]
+        missing = self.missing_ranks
         for rank in missing:
             strategy = PlacementGroupSchedulingStrategy(reservation.group, self._bundles[rank])
             self._actors[rank] = self._host.options(scheduling_strategy=strategy, **self._options).remote(*surroundings)
@@ -198,11 +202,14 @@ class Pool(Generic[Worker]):
         """The most memory that any worker has used since the last call of this."""
         return max(self.wait([actor.take_peak.remote() for actor in self._actors.values()], Host.take_peak))
 
-    def wait(self, references: list[Any], function: Callable[..., Any]) -> list[Any]:
-        """Raises the first failure at once, since the other ranks may be waiting for the failed one."""
+    def wait(self, references: list[Any], function: Callable[..., Any], may_hang: bool = True) -> list[Any]:
+        """Raises the first failure at once, since the other ranks may be waiting for the failed one.
+
+        The time-out is only for what `may_hang`: loading a model takes as long as it takes.
+        """
         futures = [reference.future() for reference in references]
         with self.explaining(function, list(self._actors)):
-            if not self._site.wait_for(futures, math.inf if isinstance(function, type) else self._timeout):
+            if not self._site.wait_for(futures, self._timeout if may_hang else math.inf):
                 self.give_up_on(list(self._actors), self._timeout)
         return [future.result() for future in futures]
 

@@ -112,6 +112,7 @@ class Pools:
             self.engine_pool.stop()
             if self.placement.on_gpu and self._is_linked:  # NCCL waits for the dead, where gloo gives up.
                 self.trainer_pool.stop()
+        self._is_sending &= not lost
         return [pool.name for pool in lost]
 
     def stop_sampling(self) -> None:
@@ -167,13 +168,15 @@ class Pools:
         return bundles.index(source) if source in bundles else None
 
     def _start_together(self, pools: list[Pool[Any]]) -> None:
+        """If one fails, those that were up before stay up."""
+        new = {pool: pool.missing_ranks for pool in pools}
         try:
             starting = list(map(self._start, pools))
             for pool, references in zip(pools, starting, strict=True):
-                pool.wait(references, self._kinds[pool])
+                pool.wait(references, self._kinds[pool], may_hang=False)
         except BaseException:
-            for pool in pools:
-                pool.stop()
+            for pool, ranks in new.items():
+                pool.stop(ranks)
             raise
 
     def _start(self, pool: Pool[Any]) -> list[Any]:
@@ -213,6 +216,7 @@ def open_pools(
             inputs.model,
             inputs.algorithm,
             inputs.reward_code,
+            inputs.episode_code,
             directory.path,
             placement.on_gpu,
             placement.threads,

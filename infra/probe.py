@@ -24,7 +24,7 @@ def probe_engines(session: Session) -> None:
     replicas, entry = range(len(pools.engine_pool)), session.journal.entry(AHEAD, "probe-0", uuid4().hex)
     spec = RolloutSpec(0, 1, _TOKENS, session.inputs.model.max_length, Sampling())
     with session.stop.interrupting():
-        pools.sampler.sample(Order(entry, [replace(prompt, draw=replica) for replica in replicas], spec))
+        pools.sampler.sample(Order(entry, [replace(prompt, draw=replica, opening=None) for replica in replicas], spec))
     by_rank = pools.trainers().call(TrainerWorker.mismatch, Batch(AHEAD, replicas, (entry,)))
     files.remove_folder(session.journal.folder / entry)
 

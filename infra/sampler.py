@@ -20,7 +20,7 @@ from pawl.components.summary import prefixed
 from pawl.infra.pool import Pool, Site
 from pawl.infra.workers.engine import Order, Replica
 
-_CALL_SECONDS, _CALL_SECONDS_AHEAD = 2.0, 0.05  # In an asynchronous run the flow must often wait for a call's end.
+_CALL_SECONDS, _SHORT_CALL_SECONDS = 2.0, 0.05  # The latter where the flow must often wait for a call's end.
 _POLL_SECONDS = 0.05
 
 
@@ -35,7 +35,7 @@ class Sampler:
 
     def __init__(self, engines: Pool[Any], site: Site, settings: RolloutSettings) -> None:
         self._engines, self._site, self._settings = engines, site, settings
-        self._call_seconds = _CALL_SECONDS_AHEAD if settings.max_age else _CALL_SECONDS
+        self._call_seconds = _SHORT_CALL_SECONDS if settings.max_age or settings.endpoint else _CALL_SECONDS
         self._lock = threading.Lock()
         self._pending: dict[str, _Pending] = {}
         self._due: dict[int, list[Order]] = {}  # The replicas to call, with the orders that they have yet to be given.
@@ -60,6 +60,9 @@ class Sampler:
 
     def sample(self, order: Order) -> None:
         self._site.wait_for([self.order(order)])
+        if not self._settings.max_age:  # An engine may still owe an outsider or a dead episode its answer.
+            self._wait_for_calls()
+            self._raise_failure()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -96,6 +99,11 @@ class Sampler:
             "speculation", {"drafted_tokens": drafted} | ({"acceptance_rate": accepted / drafted} if drafted else {})
         )
 
+    @property
+    def _serves(self) -> bool:
+        """Every replica answers its endpoint while any has orders, as an agent elsewhere may call any of them."""
+        return bool(self._settings.endpoint and self._pending)
+
     def _wait_for_calls(self) -> None:
         if pumping := self._pumping:
             with self._site.stop.interrupting():
@@ -121,7 +129,8 @@ class Sampler:
                             self._take_report(rank, call)
                 for rank in () if self._is_paused else self._due.keys() - {rank for rank, _ in calls.values()}:
                     with self._noting_failure(rank):
-                        call = self._engines.submit(rank, Replica.work, self._due.pop(rank), self._call_seconds)
+                        orders = self._due.pop(rank)
+                        call = self._engines.submit(rank, Replica.work, orders, self._call_seconds, self._serves)
                         calls[call.future()] = (
                             rank,
                             time.monotonic() + self._call_seconds + self._settings.engine.timeout,
@@ -137,12 +146,12 @@ class Sampler:
         with self._engines.explaining(Replica.work, [rank]):
             report = call.result()
         self._counts += report.counts
-        if report.is_busy:
-            self._due.setdefault(rank, [])
         for entry in filter(self._pending.__contains__, report.finished):
             self._pending[entry].replicas.remove(rank)
             if not self._pending[entry].replicas:
                 self._pending.pop(entry).done.set_result(None)
+        if report.is_busy or self._serves:
+            self._due.setdefault(rank, [])
 
     @contextmanager
     def _noting_failure(self, rank: int) -> Iterator[None]:

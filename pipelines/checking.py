@@ -17,6 +17,7 @@ from pawl.components.models.files import ModelFiles, find_files, load_config, lo
 from pawl.components.recipe.keys import as_mapping
 from pawl.components.recipe.schema import Recipe
 from pawl.components.records import Role
+from pawl.components.serving.access import api_key
 from pawl.components.trainers.megatron.support import require_packages
 from pawl.infra.dvc_data import read_repository
 from pawl.infra.environment import prepare_environment
@@ -88,6 +89,8 @@ def checked_inputs(recipe: Recipe) -> Inputs:
     require_sink_packages(recipe.logging)
     if recipe.checkpoint.mirror:
         require_mirror_package()
+    if recipe.rollout.endpoint and _runs_here():
+        api_key(recipe.rollout.endpoint)
     inputs = open_inputs(recipe, read_repository)
     if recipe.train.backend.type == "megatron":
         require_packages(recipe.train.backend)

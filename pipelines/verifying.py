@@ -9,6 +9,7 @@ from typing import Any
 from pawl.components.errors import InputError
 from pawl.components.handles import STAGES, Listener, Stage
 from pawl.components.inputs import open_inputs
+from pawl.components.recipe.rollout_rules import repeats
 from pawl.components.storage import lineage
 from pawl.components.storage.branching import as_ranges, branch, steps_within_reach, stored_recipe
 from pawl.components.storage.run_directory import RunDirectory
@@ -60,7 +61,7 @@ def _input_faults(directory: RunDirectory, overrides: tuple[str, ...]) -> Iterat
     yield from lineage.differences(stored, current)
     if stored["validation_data"] != current["validation_data"]:
         yield "the validation data differs"
-    if stored["reward_code"][-1]["sha256"] != inputs.reward_code:
+    if stored["reward_code"][-1]["sha256"] != current["reward_code"][-1]["sha256"]:
         yield "the reward code differs"
 
 
@@ -79,7 +80,7 @@ def _chosen_step(directory: RunDirectory, wanted: int | None) -> int:
 
 def _replay(directory: RunDirectory, step: int, overrides: tuple[str, ...]) -> dict[str, bool]:
     recipe = forked_recipe(stored_recipe(directory), [*overrides, *_FOR_A_TRIAL])
-    first: Stage = STAGES[0] if recipe.rollout.repeats else "score"  # Other samples would prove nothing.
+    first: Stage = STAGES[0] if repeats(recipe) else "score"  # Other samples would prove nothing.
     with tempfile.TemporaryDirectory(prefix=".verifying-", dir=directory.path) as scratch:
         path = Path(scratch, f"verify-{directory.path.name}")
         again = launch(recipe, lambda x: branch(directory, step - 1, x, path, first), lambda _: None, step)

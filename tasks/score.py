@@ -1,6 +1,7 @@
 """Grade every sample of a batch."""
 
 from pawl.components.environments.failures import check_gradings
+from pawl.components.errors import PawlError
 from pawl.components.handles import Batch, RunHandle
 from pawl.infra.session import Session
 from pawl.tasks.stage import stage
@@ -22,8 +23,13 @@ def grade_batch(session: Session, name: str, batch: Batch) -> Batch:
             outcomes = session.lookahead.take_grades(batch, entry)
             if outcomes is None:
                 outcomes = session.pools.grade(entry, batch)
-        if message := check_gradings(session.recipe, outcomes, f"step {batch.step}", _ADVICE):
-            session.tell(message)
+        try:
+            if message := check_gradings(session.recipe, outcomes, f"step {batch.step}", _ADVICE):
+                session.tell(message)
+        except PawlError:
+            if session.inputs.episode_code:  # So that the next start plays the failed episodes again.
+                session.journal.reopen(batch)
+            raise
         session.journal.finish(entry, batch)
     else:
         session.tell(f"Step {batch.step}: the journal has the result of {name} already.")

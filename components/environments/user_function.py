@@ -1,18 +1,16 @@
 """Rewards from a function in the user's own file."""
 
 import asyncio
-import hashlib
 import inspect
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from pawl.components.environments.base import Attempt
 from pawl.components.errors import InputError, brief
 from pawl.components.records import Grade
-from pawl.components.user_code import load_function, module_name
+from pawl.components.user_code import code_digest, load_function, module_name
 
 
 class FunctionEnvironment:
@@ -29,7 +27,7 @@ class FunctionEnvironment:
             raise InputError(f"it must take (prompt, completion, row), but takes {signature}") from None
         self._takes_lists = list(signature.parameters)[1:2] == ["completions"]
         self.batched = self._takes_lists or inspect.iscoroutinefunction(self._function)
-        self.code_digest = _code_digest(module_name(reference, "rewards"), set(sys.modules) - loaded_before)
+        self.code_digest = code_digest(module_name(reference, "rewards"), set(sys.modules) - loaded_before)
         self._runner = asyncio.Runner()  # One loop throughout, since clients that the function keeps are tied to it.
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
@@ -38,10 +36,10 @@ class FunctionEnvironment:
             results = list(self._settled(self._function(*map(list, lists))))
             if len(results) != len(attempts):
                 raise ValueError(f"the function returned {len(results)} rewards for {len(attempts)} completions")
-            return [_as_grade(result) for result in results]
+            return [as_grade(result) for result in results]
         if self.batched:
             return self._runner.run(self._concurrently(attempts))
-        return [_as_grade(self._settled(self._function(x.prompt, x.completion, x.row))) for x in attempts]
+        return [as_grade(self._settled(self._function(x.prompt, x.completion, x.row))) for x in attempts]
 
     def _settled(self, result: Any) -> Any:
         return self._runner.run(result) if inspect.iscoroutine(result) else result
@@ -50,7 +48,7 @@ class FunctionEnvironment:
         async def grade(attempt: Attempt) -> Grade:
             try:
                 async with asyncio.timeout(self._timeout) as deadline:
-                    return _as_grade(await self._function(attempt.prompt, attempt.completion, attempt.row))
+                    return as_grade(await self._function(attempt.prompt, attempt.completion, attempt.row))
             except Exception as error:
                 return timed_out(self._timeout) if deadline.expired() else Grade(error=brief(error))
 
@@ -61,7 +59,7 @@ def timed_out(seconds: float) -> Grade:
     return Grade(error=f"timed out after {seconds:g} s (environment.timeout)", timed_out=True)
 
 
-def _as_grade(result: Any) -> Grade:
+def as_grade(result: Any) -> Grade:
     """A number, or named numbers whose sum is the reward."""
     parts = result if isinstance(result, Mapping) else {"": result}
     try:
@@ -71,17 +69,3 @@ def _as_grade(result: Any) -> Grade:
     if not numbers or not math.isfinite(sum(numbers.values())):
         return Grade(error=f"the function returned {result!r:.100}, not a finite number or a dict of them")
     return Grade(sum(numbers.values()), numbers if isinstance(result, Mapping) else {})
-
-
-def _code_digest(name: str, imported: set[str]) -> str | None:
-    """The SHA-256 of the function's file, followed by the user's modules beside it that it imported."""
-    paths = {
-        other: Path(file) for other in {name, *imported} if (file := getattr(sys.modules[other], "__file__", None))
-    }
-    if name not in paths:
-        return None
-    folder = paths[name].parent
-    installed = [Path(prefix) for prefix in (sys.prefix, sys.base_prefix) if Path(prefix).is_relative_to(folder)]
-    beside = (path for other, path in sorted(paths.items()) if other != name and path.is_relative_to(folder))
-    own = [path for path in beside if path.is_file() and not any(map(path.is_relative_to, installed))]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in (paths[name], *own))).hexdigest()

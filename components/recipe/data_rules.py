@@ -20,6 +20,10 @@ def is_episodic(environment: EnvironmentSettings) -> bool:
     return isinstance(environment, PlayedSettings) or bool(environment.tools)
 
 
+def episodic_environments(recipe: Recipe) -> dict[str, EnvironmentSettings]:
+    return {place: used for place, used in environments(recipe).items() if recipe.on_policy and is_episodic(used)}
+
+
 def needs_gpu_graders(recipe: Recipe) -> bool:
     return bool(recipe.on_policy) and any(isinstance(used, ScorerSettings) for used in environments(recipe).values())
 

@@ -24,6 +24,7 @@ from pawl.components.recipe.yaml_text import MAX_CHARACTERS, parse_yaml
 DEFAULT_STEPS = 100
 _FIELDS = dict(walk())
 _PER_DATASET = ("data.train.", "data.validation.")  # Most of these keys repeat more usual ones.
+_REFERENCES = ("function", "episode", "tools")  # Keys whose values look like file.py:name.
 _OTHER_LENGTH = {"train.steps": "epochs", "train.epochs": "steps"}
 
 
@@ -101,16 +102,16 @@ def _with_paths(value: Any, base: Path, dotted: str = "") -> Any:
     field = _FIELDS.get(dotted)
     if isinstance(value, Mapping) and (field is not None or not dotted):
         return {name: _with_paths(item, base, f"{dotted}.{name}".lstrip(".")) for name, item in value.items()}
-    if field is not None and isinstance(value, list | tuple) and sections(field):
+    if field is not None and isinstance(value, list | tuple) and (sections(field) or field.metadata["path"]):
         return [_with_paths(item, base, dotted) for item in value]
     if field is None or not isinstance(value, str | os.PathLike):
         return value
     text = os.fspath(value)
     if not field.metadata["path"] and not _is_shorthand(text, field):
         return text
-    file, colon, function = text.rpartition(":") if field.name == "function" else (text, "", "")
+    file, colon, function = text.rpartition(":") if field.name in _REFERENCES else (text, "", "")
     candidate = base.absolute() / os.path.expanduser(file)  # noqa: PTH111 (Path.expanduser raises on "~text")
-    is_module = field.name == "function" and not file.endswith(".py")
+    is_module = field.name in _REFERENCES and not file.endswith(".py")
     if file and not is_module and os.path.exists(candidate):  # noqa: PTH110 (Path.exists raises on a long inline template)
         return f"{candidate}{colon}{function}"
     if _is_shorthand(text, _FIELDS.get(dotted.removesuffix(".name"))) and is_pattern(text):

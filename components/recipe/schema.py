@@ -74,11 +74,6 @@ class RolloutSettings(Section):
     def sampling(self) -> Sampling:
         return Sampling(self.temperature, self.top_k, self.top_p)
 
-    @property
-    def repeats(self) -> bool:
-        """Whether sampling again on a CPU gives the same bits. Otherwise what shares a batch depends on timing."""
-        return self.engine.type == "builtin" and not self.max_age
-
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(Section):

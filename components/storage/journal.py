@@ -145,6 +145,15 @@ class Journal:
     def trained_steps(self) -> list[int]:
         return [step for step in self.steps() if self.trained_file(step).exists()]
 
+    def reopen(self, batch: Batch) -> None:
+        """Let the batch's samples be added to, and forget all that was made from them."""
+        stale = {batch.entries[0]}
+        while made := {x for x in self.entries(batch.step) if stale & set((self.result(x) or {}).get("needs", ()))}:
+            for entry in made:
+                files.remove_folder(self.folder / entry)
+            stale |= made
+        (self.folder / batch.entries[0] / _DONE).unlink()
+
     def forget_from(self, step: int, stage: Stage) -> None:
         """So that an untrained step is run again from that stage."""
         for entry in set(self.entries(step)) - set(self.entries_before(step, stage)):

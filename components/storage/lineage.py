@@ -20,6 +20,8 @@ _MAY_CHANGE = (
     *("validation.", "checkpoint.", "resources.", "logging.", "health.", "data.train.", "data.validation."),
     *("data.train", "data.validation", "environment.model", "environment.revision"),
     *("environment.microbatch_tokens", "environment.trust_remote_code"),
+    *("environment.episode", "environment.agents.", "environment.tools", "rollout.endpoint", "rollout.endpoint."),
+    *("rollout.episodes.timeout", "rollout.episodes.retries", "rollout.episodes.concurrency"),
     *("model.name", "model.revision", "model.tokenizer", "model.chat_template", "model.trust_remote_code"),
 )
 
@@ -46,7 +48,7 @@ def describe_lineage(inputs: Inputs) -> dict[str, Any]:
         "model_commit": inputs.model.files.commit,
         "validation_data": inputs.validation.digest() if inputs.validation else None,
         "data_sources": {role: dataset.origins() for role, dataset in datasets.items() if dataset},
-        "reward_code": [{"from_step": 1, "function": inputs.reward_name, "sha256": inputs.reward_code}],
+        "reward_code": [{"from_step": 1, "function": inputs.reward_name, "sha256": _reward_code(inputs)}],
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
     }
 
@@ -86,6 +88,11 @@ def reward_history(stored: dict[str, Any], current: dict[str, Any], first_untrai
 def continued(stored: dict[str, Any], current: dict[str, Any], first_untrained_step: int) -> dict[str, Any]:
     renewed = {key: current[key] for key in ("validation_data", "data_sources")}
     return stored | renewed | {"reward_code": reward_history(stored, current, first_untrained_step)}
+
+
+def _reward_code(inputs: Inputs) -> str | None:
+    """An episode's code has a part in its reward, and may be mended in the same way."""
+    return digest_of(inputs.reward_code, inputs.episode_code) if inputs.episode_code else inputs.reward_code
 
 
 def _version(package: str) -> str | None:

@@ -10,9 +10,11 @@ import torch
 from pawl.components.backends import build_engine
 from pawl.components.data.dataset import Dataset
 from pawl.components.engines.base import Engine
+from pawl.components.episodes.building import build_director
 from pawl.components.models.files import load_tokenizer
+from pawl.components.recipe.rollout_rules import repeats
 from pawl.components.records import Prompt
-from pawl.components.rollout import RolloutSpec
+from pawl.components.rollout import Rollouts, RolloutSpec
 from pawl.components.rollout_queue import Report, RolloutQueue
 from pawl.components.trainers.base import Share
 from pawl.infra.memory import if_out_of_memory
@@ -36,19 +38,20 @@ class Replica:
         self._engine, self._own_prompts = engine, slice(share.index, None, share.count)
         self._draw = partial(rows.draw, shuffle_seed=setup.recipe.shuffle_seed)
         decode = partial(rows.renderer.tokenizer.decode, skip_special_tokens=True)
-        resumes = setup.on_gpu or not setup.recipe.rollout.repeats
-        self._queue = RolloutQueue(engine, setup.run_directory().journal, decode, resumes, share.reports)
+        director = build_director(setup.recipe, setup.model, rows.renderer, setup.episode_code, share.index)
+        self._rollouts, resumes = Rollouts(engine, decode, director), setup.on_gpu or not repeats(setup.recipe)
+        self._queue = RolloutQueue(self._rollouts, setup.run_directory().journal, resumes, share.reports)
 
     @if_out_of_memory("sampling", "Lower rollout.engine.max_sequences, or in a new run rollout.max_new_tokens.")
-    def work(self, orders: Sequence[Order], seconds: float) -> Report:
+    def work(self, orders: Sequence[Order], seconds: float, serves: bool) -> Report:
         """Take on these orders, and sample for about that long."""
         for order in orders:
             own = order.prompts[self._own_prompts]
             self._queue.add(order.entry, self._draw(own) if isinstance(own, range) else own, order.spec)
-        return self._queue.work(seconds)
+        return self._queue.work(seconds, serves)
 
     def commit_weights(self, version: int) -> None:
-        self._engine.commit_weights(version)
+        self._rollouts.commit_weights(version)
 
 
 @if_out_of_memory("loading the engine", LOADING_ADVICE)

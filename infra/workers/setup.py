@@ -16,6 +16,7 @@ class WorkerSetup:
     model: ModelInfo
     algorithm: AlgorithmInputs
     reward_code: str | None
+    episode_code: str | None
     directory: Path
     on_gpu: bool
     threads: int

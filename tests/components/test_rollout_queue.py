@@ -7,7 +7,7 @@ from pawl.components.errors import WorkerLostError
 from pawl.components.handles import Batch
 from pawl.components.models.language_model import LanguageModel
 from pawl.components.records import Prompt, Sampling, samples_of
-from pawl.components.rollout import RolloutSpec, roll_out
+from pawl.components.rollout import Rollouts, RolloutSpec, roll_out
 from pawl.components.rollout_queue import RolloutQueue
 from pawl.components.storage.journal import Journal
 from tests.tiny import tiny_module
@@ -34,7 +34,7 @@ class Mortal(BuiltinEngine):
 
 
 def sample(journal, engine, resumes=True):
-    queue = RolloutQueue(engine, journal, str, resumes)
+    queue = RolloutQueue(Rollouts(engine, str), journal, resumes)
     queue.add(ENTRY, PROMPTS, SPEC)
     assert queue.work(60).finished == [ENTRY]
     got, expected = journal.read(Batch(1, range(4), (ENTRY,))), roll_out(Mortal(), PROMPTS, SPEC, str)
@@ -59,7 +59,7 @@ def test_a_damaged_group_of_an_unfinished_entry_is_sampled_again(tmp_path):
 
 
 def test_entries_finish_one_by_one_and_an_empty_share_at_once(tmp_path):
-    queue = RolloutQueue(Mortal(), Journal(tmp_path), str, resumes=True)
+    queue = RolloutQueue(Rollouts(Mortal(), str), Journal(tmp_path), resumes=True)
     for entry, prompts in {"a/first": PROMPTS[:1], "a/empty": [], "a/last": PROMPTS[1:]}.items():
         queue.add(entry, prompts, SPEC)
     reports = [queue.work(60) for _ in range(3)]

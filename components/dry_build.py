@@ -21,7 +21,8 @@ def changes_the_model(recipe: Recipe, role: Role) -> bool:
     scores = role == "critic" or recipe.algorithm.type == "reward_model"
     is_divided = replace(recipe.train.backend, workers=None) != TorchSettings()
     model = recipe.model
-    return bool(scores or is_divided or model.lora or model.freeze_router or recipe.train.activation_checkpointing)
+    freezes = model.freeze_router or model.vision
+    return bool(scores or is_divided or model.lora or freezes or recipe.train.activation_checkpointing)
 
 
 def dry_build(recipe: Recipe, files: ModelFiles, role: Role) -> "LanguageModel":
@@ -34,7 +35,7 @@ def dry_build(recipe: Recipe, files: ModelFiles, role: Role) -> "LanguageModel":
     from pawl.components.models.score_model import ScoreModel
     from pawl.components.trainers.torch_building import Blueprint, prepare
 
-    backend, kind = recipe.train.backend, model_kind(recipe, role)
+    backend, kind = recipe.train.backend, model_kind(recipe, role, files)
     config = AutoConfig.from_pretrained(files.folder, trust_remote_code=recipe.model.trust_remote_code)
     if backend.type == "megatron":
         require_support(recipe, backend, config)

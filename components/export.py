@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from pawl.components.images.sight import open_format
 from pawl.components.models.files import ModelInfo, load_tokenizer, write_pad_token, write_stop_tokens
 from pawl.components.recipe.schema import Recipe
 
@@ -14,3 +15,5 @@ def complete_model_folder(folder: Path, recipe: Recipe, model: ModelInfo) -> Non
     else:
         write_stop_tokens(folder, (*model.stop_token_ids, *recipe.rollout.stop_token_ids))
     tokenizer.save_pretrained(folder)
+    if image_format := open_format(recipe.model, source := model.files.local_folder()):
+        image_format.save(source, folder)

@@ -45,7 +45,7 @@ def sample_and_grade(inputs: Inputs, device: torch.device) -> Results:
     recipe, decode = inputs.recipe, inputs.tokenizer.decode
     prompts, spec = inputs.validation.draw(range(len(inputs.validation))), inputs.rollout_spec(held_out=True)
     with ExitStack() as stack:
-        engine = stack.enter_context(closing(build_engine(recipe, inputs.model, device, decode)))
+        engine = stack.enter_context(closing(build_engine(recipe, inputs.model, device, decode, sight=inputs.sight)))
         if director := build_director(recipe, inputs.model, inputs.train.renderer, inputs.episode_code):
             stack.callback(director.close)
         groups = roll_out(engine, prompts, spec, partial(decode, skip_special_tokens=True), director)
@@ -76,9 +76,8 @@ def compute_loss(inputs: Inputs, base: ModelSettings, device: torch.device) -> R
     if REFERENCE_LOGPROBS in algorithm.queries:
         models[REFERENCE_LOGPROBS] = find_files(base.name, base.revision, "model.name", with_weights=True)
     for column, files in models.items():
-        samples = _with_column(
-            inputs.recipe, files, device, samples, column, LogprobQuery("policy", algorithm.sampling, output)
-        )
+        query = LogprobQuery("policy", algorithm.sampling, output)
+        samples = _with_column(inputs, files, device, samples, column, query)
 
     by_id, total, rows = {sample.id: sample for sample in samples}, Tally(), list[Row]()
     for group in groups:
@@ -98,10 +97,12 @@ def compute_loss(inputs: Inputs, base: ModelSettings, device: torch.device) -> R
 
 
 def _with_column(
-    recipe: Recipe, files: ModelFiles, device: torch.device, samples: Sequence[Sample], column: str, query: LogprobQuery
+    inputs: Inputs, files: ModelFiles, device: torch.device, samples: Sequence[Sample], column: str, query: LogprobQuery
 ) -> list[Sample]:
-    trainer = build_trainer(replace(recipe, model=replace(recipe.model, lora=None)), files, device, to_train=False)
-    packing = Packing(recipe.train.logprob_tokens or recipe.train.microbatch_tokens, trainer.slow_reason is None)
+    recipe, sight = replace(inputs.recipe, model=replace(inputs.recipe.model, lora=None)), inputs.sight
+    trainer = build_trainer(recipe, files, device, to_train=False, sight=sight)
+    budget = recipe.train.logprob_tokens or recipe.train.microbatch_tokens
+    packing = Packing(budget, trainer.slow_reason is None, keys=sight.keys if sight else None)
     values = trainer.logprobs(pack_samples(samples, packing), query)
     return [sample.annotated(Annotation({column: values[sample.id]})) for sample in samples]
 

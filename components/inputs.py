@@ -14,6 +14,7 @@ from pawl.components.environments import identity
 from pawl.components.episodes.identity import episode_code, episode_key, require_call_format
 from pawl.components.errors import InputError
 from pawl.components.handles import Progress
+from pawl.components.images.sight import Sight, open_sight
 from pawl.components.models.files import ModelInfo, inspect_model
 from pawl.components.recipe.parallelism import TorchSettings
 from pawl.components.recipe.rules import idle_settings
@@ -34,6 +35,10 @@ class Inputs:
     @property
     def tokenizer(self) -> Any:
         return self.train.renderer.tokenizer
+
+    @property
+    def sight(self) -> Sight | None:
+        return self.train.renderer.sight
 
     @property
     def reward_name(self) -> str | None:
@@ -107,7 +112,8 @@ def _open(recipe: Recipe, tables: Tables) -> Inputs:
         if not 0 <= token_id < model.vocab_size:
             raise InputError(f"rollout.stop_token_ids: {token_id} is not among the model's {model.vocab_size} tokens")
 
-    train, validation = build_datasets(recipe, tables, model, Renderer(tokenizer, recipe.model.chat_template_kwargs))
+    renderer = Renderer(tokenizer, recipe.model.chat_template_kwargs, open_sight(recipe, model.files.folder))
+    train, validation = build_datasets(recipe, tables, model, renderer)
     # Added tokens beyond the model's vocabulary are common, and harmless unless the template uses them.
     highest = max(tokenizer.vocab_size - 1, *(sequence.ids.max() for sequence in train.first().sequences))
     if highest >= model.vocab_size:

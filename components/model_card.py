@@ -16,9 +16,11 @@ def model_card(recipe: Recipe, lineage: dict[str, Any], metrics: list[dict[str, 
     """`metrics` are the run's lines through `step`. It names no folder of the machine that trained it."""
     kind, commit = recipe.algorithm.type, lineage["model_commit"]
     base = recipe.model.name if commit else Path(recipe.model.name).name
+    reads_images = "image processor" in lineage["hashes"]
+    task = "image-text-to-text" if reads_images else "text-generation"
     header = {
         "library_name": "transformers",
-        "pipeline_tag": "text-classification" if kind == "reward_model" else "text-generation",
+        "pipeline_tag": "text-classification" if kind == "reward_model" else task,
         "tags": ["pawl", kind, *["lora"] * bool(recipe.model.lora)],
         **({"base_model": base} if commit else {}),
     }

@@ -120,6 +120,7 @@ def request_for(prompt: Prompt, index: int, spec: RolloutSpec) -> Request:
         spec.sampling,
         frozenset(spec.stop_token_ids),
         spec.stop_strings,
+        media=prompt.media,
     )
 
 
@@ -136,6 +137,7 @@ def sample_of(prompt: Prompt, index: int, completion: Completion, decode: Callab
             SAMPLER_LOGPROBS: after_prompt(completion.logprobs),
             WEIGHT_VERSION: after_prompt(completion.weight_versions),
         },
+        media=prompt.media,
         completion=decode(completion.token_ids.tolist()),
         finish_reason=completion.finish_reason,
     )

@@ -4,11 +4,12 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from pawl.components.errors import InputError
+from pawl.components.errors import InputError, PawlError, brief
 from pawl.components.relocation import relocated
 
 
@@ -55,6 +56,14 @@ def code_digest(name: str, imported: set[str]) -> str | None:
     beside = (path for other, path in sorted(paths.items()) if other != name and path.is_relative_to(folder))
     own = [path for path in beside if path.is_file() and not any(map(path.is_relative_to, installed))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in (paths[name], *own))).hexdigest()
+
+
+def described(error: BaseException, role: str) -> str:
+    """The error with the line of the user's own file that led to it."""
+    frames = traceback.walk_tb(error.__traceback__)
+    own = [(x, line) for x, line in frames if x.f_globals.get("__name__", "").startswith(f"pawl_user_{role}")]
+    place = f" ({Path(own[-1][0].f_code.co_filename).name}, line {own[-1][1]})" if own else ""
+    return (str(error) if isinstance(error, PawlError) else brief(error)) + place
 
 
 def _search_also(folder: Path) -> None:

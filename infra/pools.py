@@ -53,7 +53,8 @@ class Pools:
         trainer_kind: type[TrainerWorker] = TrainerWorker if recipe.on_policy else OfflineTrainerWorker
         if engine.type == "megatron":
             trainer_kind, self.engine_pool = SamplingTrainerWorker, self.trainer_pool
-        self._kinds = dict(zip(pools, (trainer_kind, CriticWorker, EngineWorker, GraderWorker), strict=True))
+        kinds: list[type] = [trainer_kind, CriticWorker, EngineWorker, GraderWorker]
+        self._kinds = dict(zip(pools, kinds, strict=True))
         self.sampler = Sampler(self.engine_pool, site, recipe.rollout)
         self.all = [pool for pool in pools if len(pool)]
         self.learners = [pool for pool in (self.trainer_pool, self.critic_pool) if len(pool)]

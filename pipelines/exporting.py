@@ -85,7 +85,8 @@ def model_folder(directory: RunDirectory, step: int, overrides: Sequence[str], s
     from pawl.components.trainers.torch_building import Blueprint
 
     logging.disable_progress_bar()
-    blueprint = Blueprint(model_kind(recipe, "policy"), model.files, recipe.model, TorchSettings(), torch.device("cpu"))
+    kind = model_kind(recipe, "policy", model.files)
+    blueprint = Blueprint(kind, model.files, recipe.model, TorchSettings(), torch.device("cpu"))
     export_checkpoint(blueprint, directory.checkpoints.path(step), scratch)
     complete_model_folder(scratch, recipe, model)
     return scratch

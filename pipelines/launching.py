@@ -42,6 +42,8 @@ def launch(
                 if mirror:
                     mirror.fetch_if_needed()
                 adopt(directory, inputs, listener)
+                if inputs.sight:
+                    inputs.sight.store = directory.images
                 if trial_of:
                     directory.update_state(total_steps=trial_of, is_trial=True)
                 for note in inputs.notes():

@@ -11,9 +11,12 @@ from pawl.components.data.spool import Table
 from pawl.components.data.tables import read_table
 from pawl.components.environments.base import Attempt
 from pawl.components.environments.grader import Grader
+from pawl.components.environments.identity import graders
+from pawl.components.environments.row_checks import check_row
 from pawl.components.errors import InputError
 from pawl.components.recipe.data import EnvironmentSettings
 from pawl.components.recipe.data_rules import environments
+from pawl.components.recipe.episodes import PlayedSettings
 from pawl.components.recipe.schema import Recipe
 from pawl.components.records import Row
 from pawl.pipelines.recipe_source import RecipeSource, resolve_recipe
@@ -30,6 +33,8 @@ def scored_rows(recipe: RecipeSource, file: str | os.PathLike[str], overrides: S
     resolved = resolve_recipe(recipe, overrides)
     if not resolved.on_policy:
         raise InputError(f"algorithm.type {resolved.algorithm.type} has no reward to score with")
+    if not graders(resolved):
+        raise InputError(_only_when_played(next(iter(environments(resolved).values()))))
     sources = resolved.data.sources()
     table = read_table(Path(file), Columns.of(next(iter(sources.values()))))
     for _ in _attempts(resolved, table):  # Every row is checked before the first is graded.
@@ -62,10 +67,20 @@ def _attempts(recipe: Recipe, table: Table) -> Iterator[Attempt]:
 
 
 def _attempt(row: Row, source: str, columns: Columns, environment: EnvironmentSettings) -> Attempt:
+    if isinstance(environment, PlayedSettings):
+        raise ValueError(_only_when_played(environment))
     completion = optional(row, ("completion",))
     if not isinstance(completion, str):
         raise ValueError('the row needs text as its "completion"')
     if environment.type == "math":
         read_answer(row, columns)
-    needs_prompt = environment.type == "reward_model" or has_prompt(row, columns)
+    check_row(row, environment)
+    needs_prompt = environment.type in ("reward_model", "judge") or has_prompt(row, columns)
     return Attempt(read_prompt(row, columns).prompt_text() if needs_prompt else "", completion, row, source)
+
+
+def _only_when_played(environment: EnvironmentSettings) -> str:
+    return (
+        f"environment.type {environment.type} gives its reward while an episode is played, so it cannot score a"
+        " finished completion. To play episodes without training, use pawl eval."
+    )

@@ -48,6 +48,7 @@ def _file_faults(directory: RunDirectory) -> Iterator[str]:
     yield from filter(None, map(directory.checkpoints.fault, directory.checkpoints.steps()))
     for step in directory.journal.steps():
         yield from dict.fromkeys(fault for _, fault in directory.journal.faults(step))
+        yield from dict.fromkeys(fault for _, fault in directory.image_faults(step))
 
 
 def _input_faults(directory: RunDirectory, overrides: tuple[str, ...]) -> Iterator[str]:

@@ -1,5 +1,7 @@
+import json
 import os
 import shutil
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -15,12 +17,20 @@ prepare_environment()
 import torch  # noqa: E402
 
 from tests.runs import SETTINGS  # noqa: E402
-from tests.tiny import toy_recipe  # noqa: E402
+from tests.sandboxes import bubblewrap, no_bubblewrap  # noqa: E402, F401
+from tests.tiny import toy_recipe, write_rows  # noqa: E402
 
 torch.set_num_threads(1)  # Tiny models gain nothing from more, and idle threads spin against the servers.
 
 # Keeps the browser itself, and anything that a page asks for, on this machine.
 BROWSER_FLAGS = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """When tests run side by side, all that may start servers stay in one process, and so does each other file."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(item.path.stem if item.path.parent.name == "components" else "servers"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -40,6 +50,30 @@ def device(request):
 @pytest.fixture(scope="session")
 def toy(tmp_path_factory):
     return toy_recipe(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture(scope="session")
+def tool_model(tmp_path_factory):
+    from tests.tool_model import save_tool_model
+
+    return save_tool_model(tmp_path_factory.mktemp("tool-model"))
+
+
+@pytest.fixture
+def playing(toy, tmp_path):
+    """`playing(code, environment, rows)` is a recipe whose environment may name what the code defines as `OWN:name`."""
+
+    def recipe(code, environment, rows=({"prompt": "a"},), model=None, **rollout):
+        (tmp_path / "own.py").write_text(f"from pawl.components.episodes.base import Step\n{textwrap.dedent(code)}")
+        return {
+            "model": {"name": str(model or toy["model"]["name"]), "precision": "float32"},
+            "data": {"train": str(write_rows(tmp_path / "rows.jsonl", rows))},
+            "environment": json.loads(json.dumps(environment).replace("OWN", str(tmp_path / "own.py"))),
+            "rollout": {"prompts_per_step": len(rows), "samples_per_prompt": 2, "max_new_tokens": 3} | rollout,
+            "resources": {"gpus_per_node": 0},
+        }
+
+    return recipe
 
 
 @pytest.fixture

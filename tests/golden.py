@@ -13,6 +13,7 @@ import torch
 from pawl.components.advantages.estimate import estimate
 from pawl.components.advantages.groups import gdpo_advantages, grpo_advantages
 from pawl.components.advantages.shaping import prob_errors, shape_rewards
+from pawl.components.episodes.splice import splice
 from pawl.components.losses.base import LossBatch, sum_counts
 from pawl.components.losses.clipped import ClippedLoss
 from pawl.components.losses.kl import kl_estimate
@@ -278,12 +279,17 @@ def dynamic_batching(settings, inputs):
     return {"microbatches": ranks, "padded_lengths": [padded_width(length, multiple) for length in longest]}
 
 
+def prefix_splice(settings, inputs):
+    lists = (inputs[name] for name in ("model_prefix", "template_prefix", "template_full"))
+    return {"token_ids": splice(*lists, {settings["eos_token_id"]})}
+
+
 KINDS = {
     run.__name__: run
     for run in (
         *(grpo_advantage, gdpo_advantage, reinforce_plus_plus_advantage, raw_reward_advantage, gae, reward_shaping),
         *(kl_estimator, clipped_pg_loss, seq_logprob_error_mask, value_loss, sft_loss, dpo_loss, reward_model_loss),
-        *(sampling_logprobs, packing, dynamic_batching),
+        *(sampling_logprobs, packing, dynamic_batching, prefix_splice),
     )
 }
 

@@ -19,10 +19,11 @@ CPU = torch.device("cpu")
 def plain_steps(recipe):
     """Yields each step's samples, its first update's loss and the trainer. There is no dynamic sampling."""
     inputs, algorithm, packing = open_inputs(recipe), build_algorithm(recipe), Packing(4096)
-    trainers = dict.fromkeys(("policy", "reference", "critic"), build_trainer(recipe, inputs.model.files, CPU))
+    files, sight = inputs.model.files, inputs.sight
+    trainers = dict.fromkeys(("policy", "reference", "critic"), build_trainer(recipe, files, CPU, sight=sight))
     if inputs.algorithm.critic:
         trainers["critic"] = build_trainer(recipe, inputs.algorithm.critic, CPU, "critic")
-    engine = build_engine(recipe, inputs.model, CPU, inputs.tokenizer.decode) if recipe.on_policy else None
+    engine = build_engine(recipe, inputs.model, CPU, inputs.tokenizer.decode, sight=sight) if recipe.on_policy else None
     score = load_function(recipe.environment.function, "reward") if recipe.on_policy else None
 
     for step in range(recipe.train.steps):

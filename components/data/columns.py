@@ -16,6 +16,7 @@ COMPLETION: Names = ("completion", "response", "output", "answer", "solution", "
 CHOSEN: Names = ("chosen", "chosen_response", "response_chosen")
 REJECTED: Names = ("rejected", "rejected_response", "response_rejected")
 SYSTEM: Names = ("system", "system_prompt")
+IMAGES: Names = ("image", "images", "image_path", "image_paths", "image_url", "image_urls")
 # By preference: where a dataset has both, `solution` is the working and `answer` the result.
 RESULT: Names = ("answer", "ground_truth", "expected_answer", "final_answer")
 WORKING: Names = ("solution", "output", "target", "response")

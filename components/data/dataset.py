@@ -13,8 +13,9 @@ from pawl.components.data.encoding import Encoded, Fit
 from pawl.components.data.order import Order
 from pawl.components.data.rendering import Renderer
 from pawl.components.data.spool import Origin, Table
-from pawl.components.data.survey import Survey, checked
+from pawl.components.data.survey import Survey, checked, image_hash
 from pawl.components.errors import InputError
+from pawl.components.images.messages import media_of, without_bytes
 from pawl.components.records import Group, Prompt, Sample
 from pawl.components.seeds import derive_seed
 from pawl.components.storage.files import digest_of
@@ -38,6 +39,10 @@ class Part:
         """The row at this place. If it only now proves too long, another stands in, so that the step stays full."""
         for index in self._candidates(place, draw):
             if encoded := checked(self.table, self.encoder, index)[1]:
+                if image_hash(encoded.pictures) != self.survey.image_hashes[index]:
+                    raise InputError(
+                        f"{self.table.where(index)}: an image has changed since the run began. Restore it."
+                    )
                 return index, encoded
         raise InputError(f"{self.table.where(int(self.usable[place]))}: too long, as are the rows tried in its place")
 
@@ -47,6 +52,7 @@ class Part:
             self.source,
             hashlib.sha256(self.rows.tobytes() + self.fits.tobytes()).hexdigest(),
             self.encoder.identity()[1:],
+            *filter(None, [self.survey.images_digest]),
         )
 
     def portable(self, file: Path, renderer: Renderer) -> "Part":
@@ -57,7 +63,7 @@ class Part:
         """Why the first malformed row was dropped."""
         index = int(self.having(Fit.MALFORMED)[0])
         try:
-            self.encoder.encode(self.table[index])
+            self.encoder.encode(self.table[index], self.table.folder(index))
         except ValueError as error:
             return f"{self.table.where(index)}: {error}"
         return self.table.where(index)
@@ -95,6 +101,11 @@ class Dataset:
     def identity(self) -> str:
         """A hash of all that decides what a draw gives, besides the seed."""
         return digest_of(self.digest(), [part.identity() for part in self.parts])
+
+    def images_digest(self) -> str | None:
+        """Of the images' bytes, which `digest` lacks where rows only name them. None if there are no images."""
+        digests = [part.survey.images_digest for part in self.parts]
+        return digest_of(digests) if any(digests) else None
 
     def portable(self, folder: Path) -> "Dataset":
         """A copy that can be sent to a process that sees `folder`, which must then set `renderer.tokenizer`."""
@@ -136,7 +147,13 @@ class Dataset:
         index, encoded = part.take(place, draw)
         text, row = encoded.conversations[0].prompt_text(), part.table[index]
         opening = part.encoder.opening(row, encoded)
-        return Prompt(draw, index, text, row, encoded.prompt_ids, part.source, opening), encoded
+        if encoded.pictures and self.renderer.sight:
+            for picture in encoded.pictures:
+                self.renderer.sight.store.add(picture.content)
+            # An environment or an agent may need the row's own bytes to show them.
+            row = row if part.encoder.kind == "task" else without_bytes(row, encoded.pictures)
+        media = media_of(encoded.conversations[0].prompt())
+        return Prompt(draw, index, text, row, encoded.prompt_ids, part.source, opening, media), encoded
 
 
 def _group(prompt: Prompt, encoded: Encoded) -> Group:
@@ -146,6 +163,7 @@ def _group(prompt: Prompt, encoded: Encoded) -> Group:
             group_id=prompt.draw,
             token_ids=tokens.ids,
             loss_mask=tokens.trained,
+            media=media_of(conversation.messages),
             completion=conversation.messages[conversation.answers()[-1]]["content"],
             finish_reason="length" if len(tokens.ids) < encoded.lengths[number] else "stop",
         )

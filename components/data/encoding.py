@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +13,11 @@ from pawl.components.data.messages import Conversation
 from pawl.components.data.rendering import Renderer
 from pawl.components.data.shapes import framed, has_prompt, read_answer, read_demonstration, read_pair, read_prompt
 from pawl.components.data.supervision import Supervisor, Tokens
+from pawl.components.environments.row_checks import check_row, row_demands
 from pawl.components.episodes.rows import read_task
+from pawl.components.images.messages import require_text
+from pawl.components.images.rows import RowImages
+from pawl.components.images.sources import Picture
 from pawl.components.models.files import ModelInfo
 from pawl.components.recipe.data import DataSource, EnvironmentSettings
 from pawl.components.recipe.data_rules import is_episodic, learns_from_pairs
@@ -35,6 +40,7 @@ class Encoded:
     sequences: tuple[Tokens, ...]
     lengths: tuple[int, ...]  # Before any cut.
     fit: Fit
+    pictures: tuple[Picture, ...] = ()
 
     @property
     def prompt_ids(self) -> tuple[int, ...]:
@@ -53,8 +59,19 @@ class RowEncoder:
     renderer: Renderer
     room: int  # The tokens to leave for a completion.
 
-    def read(self, row: Row) -> tuple[Conversation, ...]:
-        """Checks all that can be checked without the tokenizer."""
+    def read(
+        self, row: Row, folder: Path | None, decodes: bool = False
+    ) -> tuple[tuple[Conversation, ...], tuple[Picture, ...]]:
+        """Checks all that can be checked without the tokenizer. `folder` is that of the row's file."""
+        conversations = self._conversations(row)
+        if self._images is None:
+            for conversation in conversations:
+                require_text(conversation.messages)
+        elif self.kind != "task" or (self.environment.type != "nemo_gym" and has_prompt(row, self._columns)):
+            return self._images.attach(conversations, row, folder, decodes)
+        return conversations, ()
+
+    def _conversations(self, row: Row) -> tuple[Conversation, ...]:
         if self.kind == "pair":
             return read_pair(row, self._columns)
         if self.kind == "demonstration":
@@ -62,17 +79,19 @@ class RowEncoder:
         if isinstance(self.environment, PlayedSettings):
             return (read_task(row, self._columns, self.environment),)
         prompt = read_prompt(row, self._columns)
+        check_row(row, self.environment)
         if self.kind == "problem":
             read_answer(row, self._columns)
         return (prompt,)
 
-    def encode(self, row: Row) -> Encoded:
-        written = self.read(row)
+    def encode(self, row: Row, folder: Path | None) -> Encoded:
+        written, pictures = self.read(row, folder, decodes=True)
         sequences = [self.tokens(framed(conversation, self.source)) for conversation in written]
         lengths, limit = tuple(len(sequence.ids) for sequence in sequences), self.model.max_length
         fit = Fit.WHOLE if max(lengths) + self.room <= limit else Fit.OVERLONG
         if self.recipe.on_policy:
-            return Encoded(written, tuple(sequences), lengths, Fit.SHORTENED if fit and lengths[0] < limit else fit)
+            fit = Fit.SHORTENED if fit and lengths[0] < limit else fit
+            return Encoded(written, tuple(sequences), lengths, fit, pictures)
         if self.kind == "pair":
             _start_together(*sequences)
         if not _teaches(sequences):
@@ -80,7 +99,7 @@ class RowEncoder:
         if fit and self.recipe.data.overlong == "truncate":
             sequences = [Tokens(ids[:limit], trained[:limit]) for ids, trained in sequences]
             fit = Fit.SHORTENED if _teaches(sequences) else Fit.OVERLONG
-        return Encoded(written, tuple(sequences), lengths, fit)
+        return Encoded(written, tuple(sequences), lengths, fit, pictures)
 
     def opening(self, row: Row, encoded: Encoded) -> dict[str, Any] | None:
         """The `messages` and `tools` that the row's episodes begin with. None if it has a single turn."""
@@ -109,12 +128,13 @@ class RowEncoder:
         tokens = self.model.tokenizer_digest, rules, tokenizer.special_tokens_map, self.model.stop_token_ids
         limits = self.model.max_length, self.room, data.overlong, data.malformed
         return (
-            (self.kind, sorted(getattr(self.environment, "agents", ()))),
+            (self.kind, sorted(getattr(self.environment, "agents", ())), row_demands(self.environment)),
             self._only_last,
             self.source.row_settings(),
             self.recipe.model.chat_template_kwargs,
             tokens,
             limits,
+            *([(sight.format.digest, sight.limits)] if (sight := self.renderer.sight) else []),
         )
 
     @cached_property
@@ -137,6 +157,10 @@ class RowEncoder:
     @cached_property
     def _columns(self) -> Columns:
         return Columns.of(self.source)
+
+    @cached_property
+    def _images(self) -> RowImages | None:
+        return RowImages(self.renderer.sight, self.source.image_key) if self.renderer.sight else None
 
     @cached_property
     def _supervisor(self) -> Supervisor:

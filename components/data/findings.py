@@ -60,7 +60,7 @@ class Census:
     tokens: int
     trained_tokens: int
     prompt_hashes: np.ndarray
-    duplicates: int  # Rows with the same tokens as an earlier one.
+    duplicates: int  # Rows with the same tokens and images as an earlier one.
     overlong: int
     shortened: int
     malformed: int
@@ -86,7 +86,8 @@ def census(dataset: Dataset) -> Census:
             tokens += sum(len(sequence.ids) for sequence in sequences)
             trained_tokens += sum(int(sequence.trained.sum()) for sequence in sequences)
             prompt_hashes.append(part.survey.prompt_hashes[index])
-            row_hashes += hashlib.blake2b(b"|".join(x.ids.tobytes() for x in sequences), digest_size=8).digest()
+            contents = [part.survey.image_hashes[index], *(sequence.ids for sequence in sequences)]
+            row_hashes += hashlib.blake2b(b"|".join(x.tobytes() for x in contents), digest_size=8).digest()
             by_source[part.source] += 1
     duplicates = len(lengths) - len(np.unique(np.frombuffer(row_hashes, np.int64)))
     unfit = counts[Fit.OVERLONG], counts.get(Fit.SHORTENED, 0), counts[Fit.MALFORMED]

@@ -5,6 +5,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 Message = dict[str, Any]
+# A message's content is always text. If it has `images`, this character stands at the place of each.
+IMAGE_MARK = "\ufffc"
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_SOURCE_KEYS = ("image", "image_url", "url", "path", "bytes", "base64")
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython", "function")},
@@ -27,8 +31,9 @@ class Conversation(NamedTuple):
         return self.messages[:-1] if self.messages[-1]["role"] == "assistant" else self.messages
 
     def prompt_text(self) -> str:
-        """The prompt's last user message."""
-        return next(message["content"] for message in reversed(self.prompt()) if message["role"] == "user")
+        """The text of the prompt's last user message."""
+        last = next(message for message in reversed(self.prompt()) if message["role"] == "user")
+        return last["content"].replace(IMAGE_MARK, "").strip() if "images" in last else last["content"]
 
     def answers(self) -> list[int]:
         """The turns to learn from. OpenAI's format leaves a turn out by giving it weight 0."""
@@ -50,7 +55,7 @@ def shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 
 def read_messages(value: object, key: str) -> list[Message]:
-    """From OpenAI's `{role, content}` or ShareGPT's `{from, value}`."""
+    """From OpenAI's `{role, content}` or ShareGPT's `{from, value}`. `images` are as given, or None if they are not."""
     turns = [value] if isinstance(value, dict) else value
     if not isinstance(turns, list) or not turns or not all(isinstance(turn, dict) for turn in turns):
         raise ValueError(_not_messages(key))
@@ -89,18 +94,34 @@ def _read_message(turn: Message, key: str) -> Message:
         raise ValueError(f'{key!r}: "tool_calls" must be a list of objects')
     if not calls:
         message.pop("tool_calls", None)
-    return say(_ROLES[role.strip().lower()], "" if calls and content is None else _text(content, key)) | message
+    text, images = _content("" if calls and content is None else content, message.pop("images", []), key)
+    return say(_ROLES[role.strip().lower()], text) | message | ({"images": images} if images else {})
 
 
-def _text(content: object, key: str) -> str:
+def _content(content: object, listed: object, key: str) -> tuple[str, list[Any]]:
+    """The text and the images. Those that are `listed` beside it, as in Ollama's form, come first unless marked."""
+    if not isinstance(listed, list):
+        raise ValueError(f'{key!r}: "images" must be a list')
     if isinstance(content, str):
-        return content
+        if not listed or content.count(IMAGE_MARK) == len(listed):
+            return content, listed
+        content = [{"text": content}]
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
         raise ValueError(_not_messages(key))
+    pieces, images = [IMAGE_MARK] * len(listed), list(listed)
     for part in content:
-        if not isinstance(part.get("text"), str):
-            raise ValueError(f"{key!r} has content of type {part.get('type')!r}, and only text can be read")
-    return "".join(part["text"] for part in content)
+        if part.get("type") in _IMAGE_PARTS:
+            pieces.append(IMAGE_MARK)
+            images.append(_source(part))
+        elif isinstance(part.get("text"), str):
+            pieces.append(part["text"].replace(IMAGE_MARK, ""))
+        else:
+            raise ValueError(f"{key!r} has content of type {part.get('type')!r}, and only text and images can be read")
+    return "".join(pieces), images
+
+
+def _source(part: Message) -> Any:
+    return next((part[name] for name in _SOURCE_KEYS if part.get(name) is not None), None)
 
 
 def _not_messages(key: str) -> str:

@@ -1,14 +1,18 @@
 """From a conversation to the text and the token ids that the model reads."""
 
 import re
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from pawl.components.data.messages import Conversation
+from pawl.components.data.messages import Conversation, Message, say
 from pawl.components.data.text import read_text
 from pawl.components.errors import InputError, brief
+from pawl.components.images.messages import require_text
+from pawl.components.images.rendering import text_with_images
+from pawl.components.images.sight import Sight
 from pawl.components.recipe.schema import ModelSettings
 from pawl.components.relocation import relocated
 
@@ -29,8 +33,8 @@ def apply_template_setting(tokenizer: Any, settings: ModelSettings) -> None:
 class Renderer:
     """Faults are `ValueError`s."""
 
-    def __init__(self, tokenizer: Any, template_kwargs: dict[str, Any]) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, template_kwargs: dict[str, Any], sight: Sight | None = None) -> None:
+        self.tokenizer, self.sight = tokenizer, sight
         self._template_kwargs = template_kwargs
         marked, bare = (tokenizer.encode("a", add_special_tokens=flag) for flag in (True, False))
         self._opening: list[int] = marked[: marked.index(bare[0])] if bare else []
@@ -39,18 +43,39 @@ class Renderer:
         return conversation.is_text or not self.tokenizer.chat_template
 
     def text(self, conversation: Conversation, to_continue: bool = False) -> str:
-        """With `to_continue`, it ends where the assistant's next turn begins."""
+        """With `to_continue`, it ends where the assistant's next turn begins. An image is all of its tokens."""
         is_plain = self.is_plain(conversation)
         calls = any("tool_calls" in message for message in conversation.messages)
         for name, is_used in (("tools", conversation.tools), ("tool_calls", calls)):
             if is_used and (is_plain or name not in str(self.tokenizer.chat_template)):
                 raise ValueError(f"it has {name}, which the model's chat template leaves out; see model.chat_template")
+        if self.sight is None:
+            require_text(conversation.messages)
         if is_plain:
+            if any("images" in message for message in conversation.messages):
+                raise ValueError("it has images, which need a chat template; see model.chat_template")
             return "".join(before + own for before, own in self.plain_turns(conversation))
+        render = partial(self._apply_template, tools=conversation.tools, to_continue=to_continue)
+        if self.sight is None:
+            return render(conversation.messages)
+        placeholder = self.tokenizer.convert_ids_to_tokens(self.sight.format.token_id)
+        return text_with_images(conversation.messages, render, self.sight.format, placeholder, self._needs_parts)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether the template takes a message's content only as a list of parts."""
+        try:
+            return "plain words" not in self._apply_template([say("user", "plain words")])
+        except ValueError:
+            return True
+
+    def _apply_template(
+        self, messages: list[Message], tools: list[Any] | None = None, to_continue: bool = False
+    ) -> str:
         try:
             text = self.tokenizer.apply_chat_template(
-                conversation.messages,
-                tools=conversation.tools,
+                messages,
+                tools=tools,
                 tokenize=False,
                 add_generation_prompt=to_continue,
                 **self._template_kwargs,

@@ -6,7 +6,15 @@ from typing import Any
 
 from pawl.components.data import columns as names
 from pawl.components.data.columns import Columns, find, matches, nested, optional, plain_name
-from pawl.components.data.messages import Conversation, Message, from_json_text, read_messages, say, shared_start
+from pawl.components.data.messages import (
+    IMAGE_MARK,
+    Conversation,
+    Message,
+    from_json_text,
+    read_messages,
+    say,
+    shared_start,
+)
 from pawl.components.recipe.data import RowSettings
 from pawl.components.records import Row
 
@@ -98,7 +106,9 @@ def framed(conversation: Conversation, settings: RowSettings) -> Conversation:
     messages, given = list(conversation.messages), conversation.given
     if settings.prompt_template is not None:
         last = max(index for index, message in enumerate(conversation.prompt()) if message["role"] == "user")
-        content = settings.prompt_template.replace("{prompt}", messages[last]["content"])
+        whole = messages[last]["content"]
+        text = whole.lstrip(IMAGE_MARK) if "images" in messages[last] else whole  # Images at the start stay there.
+        content = whole.removesuffix(text) + settings.prompt_template.replace("{prompt}", text)
         messages[last] = messages[last] | {"content": content}
     if settings.system_prompt is not None and messages[0]["role"] != "system":
         messages.insert(0, say("system", settings.system_prompt))

@@ -37,6 +37,10 @@ class Piece:
     unit: str  # What its rows' numbers count: "line" or "row".
     origin: Origin
 
+    @cached_property
+    def folder(self) -> Path | None:
+        return Path(self.origin["path"]).absolute().parent if self.origin.keys() == {"path", "sha256"} else None
+
 
 def too_large(where: str) -> InputError:
     return InputError(f"{where}: too large: a row may have {MAX_ROW_BYTES // 2**20} MiB")
@@ -110,8 +114,12 @@ class Table:
         return table
 
     def where(self, index: int) -> str:
-        piece = self.pieces[bisect_right(self._starts, index) - 1]
+        piece = self._piece_of(index)
         return f"{piece.name}, {piece.unit} {self._numbers[index]}"
+
+    def folder(self, index: int) -> Path | None:
+        """That of the row's file, if it is a local one."""
+        return self._piece_of(index).folder
 
     def digest(self) -> str:
         """A hash of the rows' content, the same however the files are encoded, spaced or named."""
@@ -134,6 +142,9 @@ class Table:
             return np.frombuffer(digest.digest(), np.uint8)
 
         return remembered(len(self), lambda: ("digest", self.text_digest), compute).tobytes().hex()
+
+    def _piece_of(self, index: int) -> Piece:
+        return self.pieces[bisect_right(self._starts, index) - 1]
 
     def _read(self, first: int, end: int) -> bytes:
         return os.pread(self._file.fileno(), self._offsets[end] - self._offsets[first], self._offsets[first])

@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,8 @@ from pawl.components.data.messages import Conversation
 from pawl.components.data.shapes import framed
 from pawl.components.data.spool import Table
 from pawl.components.errors import InputError
+from pawl.components.images.messages import media_of
+from pawl.components.images.sources import Picture
 
 SMALL_ROWS = 1000  # Up to so many rows, all are measured. In a large dataset, as many are sampled.
 MEASURED_ROWS = 20_000
@@ -28,12 +31,19 @@ class Survey:
     encoder: RowEncoder
     prompt_hashes: np.ndarray
     bounds: np.ndarray  # No fewer than its tokens; negative if it is malformed.
+    image_hashes: np.ndarray  # Of all its images together; 0 if it has none.
+
+    @property
+    def images_digest(self) -> str | None:
+        return hashlib.sha256(self.image_hashes.tobytes()).hexdigest() if self.image_hashes.any() else None
 
     def measure(self, rows: np.ndarray, exactly: bool, enough: int | None = None) -> np.ndarray:
         """The `Fit` of each of these rows, or of as many as it takes to find `enough` that can be used."""
         inputs = "fit", self.table.text_digest, hashlib.sha256(rows.tobytes()).hexdigest(), exactly, enough
         return remembered(
-            len(rows), lambda: (*inputs, self.encoder.identity()), lambda: self._fits(rows, exactly, enough)
+            len(rows),
+            lambda: (*inputs, self.encoder.identity(), self.images_digest),
+            lambda: self._fits(rows, exactly, enough),
         )
 
     def _fits(self, rows: np.ndarray, exactly: bool, enough: int | None) -> np.ndarray:
@@ -58,6 +68,8 @@ class Survey:
 
 
 def survey(table: Table, encoder: RowEncoder) -> Survey:
+    if encoder.renderer.sight:  # Image files may change while the rows that name them do not.
+        return Survey(table, encoder, *_scan(table, encoder))
     found = remembered(
         len(table), lambda: ("survey", table.text_digest, encoder.identity()), lambda: _scan(table, encoder)
     )
@@ -65,17 +77,22 @@ def survey(table: Table, encoder: RowEncoder) -> Survey:
 
 
 def _scan(table: Table, encoder: RowEncoder) -> np.ndarray:
-    hashes, bounds, bound_of = array("q"), array("q"), _Bounds(encoder)
+    hashes, bounds, images, bound_of = array("q"), array("q"), array("q"), _Bounds(encoder)
     for index, row in enumerate(table):
         try:
-            conversations = encoder.read(row)
+            conversations, pictures = encoder.read(row, table.folder(index))
             found = _prompt_hash(conversations[0]), max([bound_of(framed(x, encoder.source)) for x in conversations])
         except ValueError as error:
             _report(table, encoder, index, error)
-            found = 0, _MALFORMED
+            found, pictures = (0, _MALFORMED), ()
         hashes.append(found[0])
         bounds.append(found[1])
-    return np.array([hashes, bounds])
+        images.append(image_hash(pictures))
+    return np.array([hashes, bounds, images])
+
+
+def image_hash(pictures: Sequence[Picture]) -> int:
+    return _number("".join(picture.sha256 for picture in pictures).encode()) if pictures else 0
 
 
 class _Bounds:
@@ -104,8 +121,11 @@ def _prompt_hash(conversation: Conversation) -> int:
     """The same for prompts that differ only in letter case, spacing or system message."""
     turns = conversation.messages if conversation.is_text and not conversation.prompt_text() else conversation.prompt()
     text = " \0 ".join([turn["content"] for turn in turns if turn["role"] != "system"])
-    digest = hashlib.blake2b(b" ".join(text.lower().encode().split()), digest_size=8).digest()
-    return int.from_bytes(digest, "little") >> 1
+    return _number(b" ".join("".join([text, *media_of(turns)]).lower().encode().split()))
+
+
+def _number(text: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") >> 1
 
 
 def _report(table: Table, encoder: RowEncoder, index: int, error: ValueError) -> None:
@@ -116,7 +136,7 @@ def _report(table: Table, encoder: RowEncoder, index: int, error: ValueError) ->
 def checked(table: Table, encoder: RowEncoder, index: int) -> tuple[Fit, Encoded | None]:
     """The row's tokens if it can be used. If not, an `InputError` unless the recipe says to drop it."""
     try:
-        encoded = encoder.encode(table[index])
+        encoded = encoder.encode(table[index], table.folder(index))
     except ValueError as error:
         _report(table, encoder, index, error)
         return Fit.MALFORMED, None

@@ -1,16 +1,17 @@
-"""Opening a dataset: files, a Hub id, a repository or the built-in generator."""
+"""Opening a dataset: files, a Hub id, a repository or a generator."""
 
 import json
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
-from pawl.components.data import paths, word_problems
+from pawl.components.data import paths, pictures, tool_tasks, word_problems
 from pawl.components.data.arrow_rows import hub_rows, parquet_rows
 from pawl.components.data.columns import Columns
 from pawl.components.data.csv_rows import csv_rows
 from pawl.components.data.json_rows import json_rows
 from pawl.components.data.spool import NumberedRows, Origin, Piece, Table
 from pawl.components.data.text import open_text
+from pawl.components.environments import reasoning_tasks
 from pawl.components.errors import InputError
 from pawl.components.recipe.data import DataSource
 from pawl.components.storage.files import hash_file
@@ -19,6 +20,8 @@ RepositoryReader = Callable[[DataSource], Table]
 
 
 def open_table(source: DataSource, held_out: bool, read_repository: RepositoryReader | None = None) -> Table:
+    if source.options and source.name != reasoning_tasks.NAME:
+        raise InputError(f"{source.name or source.repo}: only the dataset {reasoning_tasks.NAME} takes options")
     if source.name is None:
         if read_repository is None:
             raise InputError(f"{source.repo}: data in a repository is read through pawl.pipelines")
@@ -27,8 +30,8 @@ def open_table(source: DataSource, held_out: bool, read_repository: RepositoryRe
         piece, rows = hub_rows(source, held_out)
         return Table(piece.name, [(piece, rows)])
     path = Path(source.name).expanduser()
-    if source.name == word_problems.NAME and not path.exists():
-        return _built_in(source, source.split or ("validation" if held_out else "train"))
+    if source.name in _GENERATED and not path.exists():
+        return _GENERATED[source.name](source, source.split or ("validation" if held_out else "train"))
     if source.subset or source.split or source.revision:
         raise InputError(f"{path}: subset, split and revision are for Hub datasets, not files")
     return read_table(path, Columns.of(source))
@@ -62,10 +65,43 @@ def _text_rows(path: Path, name: str, known_names: Collection[str]) -> Iterator[
             yield from json_rows(stream, name, may_be_wrapped=suffix == ".json")
 
 
-def _built_in(source: DataSource, split: str) -> Table:
+def _word_problems(source: DataSource, split: str) -> Table:
     name = word_problems.NAME
     if source.subset not in (None, *word_problems.SUBSETS) or source.revision or split not in word_problems.SPLITS:
         subsets, splits = " and ".join(word_problems.SUBSETS), " and ".join(word_problems.SPLITS)
         raise InputError(f"{name} has the subsets {subsets}, the splits {splits}, and no revisions")
-    rows = enumerate((json.dumps(row).encode() for row in word_problems.generate(split, source.subset)), 1)
-    return Table(name, [(Piece(name, "row", {"built_in": name, "split": split}), rows)])
+    return _generated(name, split, (json.dumps(row).encode() for row in word_problems.generate(split, source.subset)))
+
+
+def _tool_task(source: DataSource, split: str) -> Table:
+    name = str(source.name)
+    if source.subset or source.revision or split not in tool_tasks.SPLITS:
+        raise InputError(f"{name} has the splits {' and '.join(tool_tasks.SPLITS)}, and no subsets or revisions")
+    return _generated(name, split, (json.dumps(row).encode() for row in tool_tasks.generate(name, split)))
+
+
+def _pictures(source: DataSource, split: str) -> Table:
+    if source.subset or source.revision or split not in pictures.SPLITS:
+        raise InputError(f"{pictures.NAME} has the splits {' and '.join(pictures.SPLITS)}, and no subsets or revisions")
+    return _generated(pictures.NAME, split, (json.dumps(row).encode() for row in pictures.generate(split)))
+
+
+def _reasoning_task(source: DataSource, split: str) -> Table:
+    name = reasoning_tasks.NAME
+    if source.revision or split not in reasoning_tasks.SIZES:
+        raise InputError(f"{name} has the splits {' and '.join(reasoning_tasks.SIZES)}, and no revisions")
+    rows = reasoning_tasks.generate(source.subset, split, source.options)
+    origin = {"version": reasoning_tasks.package_version(), "subset": source.subset, "options": source.options}
+    return _generated(f"{name} {source.subset}", split, rows, **origin)
+
+
+def _generated(name: str, split: str, rows: Iterable[bytes], **origin: object) -> Table:
+    return Table(name, [(Piece(name, "row", {"built_in": name, "split": split, **origin}), enumerate(rows, 1))])
+
+
+_GENERATED = {
+    word_problems.NAME: _word_problems,
+    pictures.NAME: _pictures,
+    reasoning_tasks.NAME: _reasoning_task,
+    **dict.fromkeys(tool_tasks.GENERATORS, _tool_task),
+}

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -24,6 +24,10 @@ class Request:
     stop_strings: tuple[str, ...] = ()
     may_continue: bool = False  # Whether a later prompt may begin with this one and its completion.
     cache: object = field(default=None, compare=False)  # Of the completion that this prompt continues.
+    media: tuple[str, ...] = ()  # The hashes of the prompt's images, in order.
+
+    def ending_on(self, token_id: int) -> "Request":
+        return replace(self, stop_token_ids=self.stop_token_ids | {token_id})
 
 
 @dataclass(frozen=True, eq=False)

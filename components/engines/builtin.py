@@ -1,12 +1,14 @@
 """The built-in engine: Pawl's decoding loop over a stock model of its own."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pawl.components.engines.base import Completion, require_whole_version
+from pawl.components.engines.base import Completion, Request, require_whole_version
 from pawl.components.engines.decoding import DecodingEngine
 from pawl.components.engines.narrow_linear import speed_up_narrow_batches
 from pawl.components.engines.plain_decoder import PlainDecoder
@@ -45,9 +47,15 @@ class BuiltinEngine(DecodingEngine):
         self._loaded: set[str] = set()
         speed_up_narrow_batches(model.module)
 
+    def submit(self, requests: Mapping[Hashable, Request]) -> None:
+        super().submit({name: self._with_keys(request) for name, request in requests.items()})
+
     @torch.inference_mode()
     def step(self) -> dict[Hashable, Completion]:
-        return super().step()
+        finished = super().step()
+        if self._model.sight:
+            self._model.release_images(keeping=self._media(with_running=False))
+        return finished
 
     def load_weights(self, bucket: Mapping[str, Tensor]) -> None:
         weights = self._model.weights()
@@ -59,6 +67,9 @@ class BuiltinEngine(DecodingEngine):
         require_whole_version(version, self._model.weights().keys() - self._loaded)
         self._loaded = set()
         super().commit_weights(version)
+        self._model.release_images()
+        if self._model.sight:
+            self._model.sight.forget(keeping=self._media(with_running=True))
 
     def sleep(self) -> None:
         self._model.module.to("cpu")
@@ -67,3 +78,10 @@ class BuiltinEngine(DecodingEngine):
 
     def wake(self) -> None:
         self._model.module.to(self._device)
+
+    def _with_keys(self, request: Request) -> Request:
+        """The loop tells prompts apart, and finds what it has cached, by comparing these."""
+        if request.media:
+            keys = self._model.keys(np.array(request.prompt_ids), request.media)
+            request = replace(request, prompt_ids=tuple(keys.tolist()))
+        return request.ending_on(self._model.sight.format.token_id) if self._model.sight else request

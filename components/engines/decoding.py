@@ -143,6 +143,10 @@ class DecodingEngine(Engine):
     def _has_requests(self) -> bool:
         return bool(self._waiting or self._running)
 
+    def _media(self, with_running: bool) -> set[str]:
+        sequences = (*self._waiting, *self._running) if with_running else self._waiting
+        return {sha256 for sequence in sequences for sha256 in sequence.request.media}
+
     def _forget(self) -> None:
         self._waiting, self._running, self._decoder = deque(), [], None
         self._drafter = Drafter(self._speculation, self._head.device) if self._speculation else None

@@ -62,7 +62,7 @@ class Drafter:
         limit, needed = min(room, self._settings.tokens), break_even(width, self._device)
         token_ids: list[int] = []
         guesses, chance = [], 1.0
-        while guess := table.guess(context + token_ids):
+        while (guess := table.guess(context + token_ids)) and guess.token_id >= 0:  # Not the key of an image.
             guesses.append(guess)
             chance *= self._records[guess.matched].chance
             if len(token_ids) == limit or chance < needed:

@@ -25,6 +25,8 @@ class Body(Protocol):
 
     def indices(self, values: np.ndarray | Sequence[int] | Sequence[Sequence[int]]) -> Tensor: ...
 
+    def shifts(self, token_ids: np.ndarray) -> np.ndarray: ...
+
     def forward_row(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor: ...
 
 
@@ -57,6 +59,7 @@ class SharedDecoder:
         self._cached: dict[tuple[int, ...], _CachedPrompt] = {}
         self._row_prompts: list[_CachedPrompt] = []
         self._ages = np.empty(0, dtype=np.int64)
+        self._shifts = np.empty(0, dtype=np.int64)  # Of each row's next position, because of its images.
 
     def reserve(self, joiners: Sequence[Joiner], max_sequences: int) -> None:
         needed = CacheShape(
@@ -81,6 +84,8 @@ class SharedDecoder:
         joined, ages = [self._cached[x.prompt] for x in joiners], [x.stash.age if x.stash else 0 for x in joiners]
         self._row_prompts += joined
         self._ages = np.concatenate([self._ages, ages])
+        read = (np.array([*x.prompt, *x.begun[:age]]) for x, age in zip(joiners, ages, strict=True))
+        self._shifts = np.concatenate([self._shifts, [self._model.shifts(ids).sum() for ids in read]])
         unread = [joiner.begun[age:] for joiner, age in zip(joiners, ages, strict=True)]
         return self._catch_up(unread, torch.stack([cached.features for cached in joined]))
 
@@ -94,18 +99,22 @@ class SharedDecoder:
     def advance(self, runs: Sequence[Sequence[int]]) -> Tensor:
         counts = np.array([len(run) for run in runs])
         rows = np.repeat(np.arange(len(runs)), counts)
-        ages = self._ages[rows] + np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
+        firsts, token_ids = (counts.cumsum() - counts)[rows], np.array([id for run in runs for id in run])
+        ages, shifts = self._ages[rows] + np.arange(len(rows)) - firsts, self._model.shifts(token_ids)
         slots, lengths = np.array([(cached.slot, cached.length) for cached in self._row_prompts])[rows].T
         attention, indices = DecodeAttention(self._layers, rows, slots, lengths, ages), self._model.indices
         self._ages = self._ages + counts
-        return self._model.forward_row(indices([id for run in runs for id in run]), indices(lengths + ages), attention)
+        before = shifts.cumsum() - shifts
+        positions = lengths + ages + self._shifts[rows] + before - before[firsts]
+        np.add.at(self._shifts, rows, shifts)
+        return self._model.forward_row(indices(token_ids), indices(positions), attention)
 
     def retract(self, counts: Sequence[int]) -> None:
         self._ages = self._ages - counts  # Their keys stay, unseen, until later ones overwrite them.
 
     def keep(self, rows: Sequence[int]) -> None:
         self._row_prompts = [self._row_prompts[row] for row in rows]
-        self._ages = self._ages[list(rows)]
+        self._ages, self._shifts = self._ages[list(rows)], self._shifts[list(rows)]
         moves = [(new, old) for new, old in enumerate(rows) if new != old]
         if moves:
             targets, sources = self._model.indices(moves).T
@@ -145,9 +154,8 @@ class SharedDecoder:
         tree, indices = build_tree(prompts), self._model.indices
         nodes = indices(np.concatenate(tree.paths))
         slots = indices(np.repeat(free, [len(prompt) for prompt in prompts]))
-        positions = indices(tree.positions)
-        places = (slots, slice(None), positions[nodes])
-        attend, calls = TreeAttention(tree), itertools.count()
+        places = (slots, slice(None), indices(tree.positions)[nodes])
+        attend, calls = TreeAttention(tree, shifts=self._model.shifts), itertools.count()
 
         def attend_and_store(query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
             layer = next(calls)
@@ -157,6 +165,6 @@ class SharedDecoder:
             self._layers[layer].prompt_values[places] = value.transpose(0, 1)[nodes]
             return attend(query, key, value, rule)
 
-        features = self._model.forward_row(indices(tree.token_ids), positions, attend_and_store)
+        features = self._model.forward_row(indices(tree.token_ids), indices(attend.positions), attend_and_store)
         for prompt, slot, path in zip(prompts, free, tree.paths, strict=True):
             self._cached[tuple(prompt.tolist())] = _CachedPrompt(slot, len(prompt), features[path[-1]].clone())

@@ -7,17 +7,25 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 from pawl.components.data.columns import Columns
 from pawl.components.environments.base import Environment
+from pawl.components.environments.reasoning_tasks import ReasoningEnvironment
+from pawl.components.environments.unit_tests import CodeEnvironment
 from pawl.components.environments.user_function import FunctionEnvironment
-from pawl.components.errors import InputError, brief
-from pawl.components.recipe.grading import GraderSettings, PythonSettings, ScorerSettings
+from pawl.components.recipe.grading import (
+    CodeSettings,
+    GraderSettings,
+    JudgeSettings,
+    PythonSettings,
+    ReasoningGymSettings,
+    ScorerSettings,
+)
 from pawl.components.recipe.schema import Recipe
 from pawl.components.records import Grade
+from pawl.components.storage.files import digest_of
+from pawl.components.user_code import described
 
 _ORPHAN_GRACE_SECONDS = 5
 
@@ -27,6 +35,15 @@ def build_environment(recipe: Recipe, settings: GraderSettings) -> tuple[Environ
     if isinstance(settings, PythonSettings):
         function = FunctionEnvironment(settings.function, settings.timeout)
         return function, function.code_digest
+    if isinstance(settings, CodeSettings):
+        return CodeEnvironment(settings), None
+    if isinstance(settings, ReasoningGymSettings):
+        tasks = ReasoningEnvironment(settings)
+        return tasks, digest_of(tasks.version)
+    if isinstance(settings, JudgeSettings):
+        from pawl.components.environments.judge import JudgeEnvironment  # Only this one needs httpx.
+
+        return JudgeEnvironment(settings), None
     sources = recipe.data.sources()
     if isinstance(settings, ScorerSettings):
         from pawl.components.environments.scorer import ScorerEnvironment  # Only this one needs torch.
@@ -43,7 +60,7 @@ def serve(connection: Connection) -> None:
     try:
         environment, code_digest = build_environment(recipe, settings)
     except Exception as error:
-        connection.send(str(error) if isinstance(error, InputError) else _located(error))
+        connection.send(described(error, "rewards"))
         return
     connection.send({"batched": environment.batched, "code_digest": code_digest})
     while True:
@@ -53,17 +70,10 @@ def serve(connection: Connection) -> None:
         try:
             grades = environment.grade(attempts)
         except (Exception, SystemExit) as error:
-            grades = [Grade(error=_located(error))] * len(attempts)
+            grades = [Grade(error=described(error, "rewards"))] * len(attempts)
         signal.alarm(0)
         sys.stdout.flush()
         connection.send(grades)
-
-
-def _located(error: BaseException) -> str:
-    """The error with the line of the user's own file that led to it."""
-    frames = traceback.walk_tb(error.__traceback__)
-    own = [(frame, line) for frame, line in frames if frame.f_globals.get("__name__") == "pawl_user_rewards"]
-    return brief(error) + (f" ({Path(own[-1][0].f_code.co_filename).name}, line {own[-1][1]})" if own else "")
 
 
 def _end_with_parent(parent: int) -> None:

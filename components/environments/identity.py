@@ -11,6 +11,7 @@ from pawl.components.recipe.schema import Recipe
 from pawl.components.storage.files import digest_of
 
 _PLACES_AND_RESOURCES = ("function", "model", "revision", "trust_remote_code", "workers", "microbatch_tokens")
+_PLACES_OF_JUDGES = ("url", "key_variable", "request_timeout", "concurrency", "retries")
 _OF_EPISODES = ("tools", "episode", "options", "agents")  # They decide the samples, and are in their key.
 
 
@@ -54,7 +55,8 @@ def reward_key(recipe: Recipe, code: str | None) -> str:
 
 
 def _way_of_grading(settings: EnvironmentSettings, source: DataSource) -> object:
-    own = {name: value for name, value in asdict(settings).items() if name not in _PLACES_AND_RESOURCES + _OF_EPISODES}
+    others = _PLACES_AND_RESOURCES + _PLACES_OF_JUDGES + _OF_EPISODES
+    own = {name: value for name, value in asdict(settings).items() if name not in others}
     return own, source.row_settings()
 
 

@@ -6,14 +6,16 @@ import string
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 
-from pawl.components.data.messages import Conversation, Message, read_messages, say, shared_start
+from pawl.components.data.messages import Conversation, Message, say, shared_start
 from pawl.components.data.rendering import Renderer
 from pawl.components.engines.base import Completion, Request
 from pawl.components.episodes.exchange import Ask, LimitError, Reply, Turn
 from pawl.components.episodes.splice import splice
 from pawl.components.episodes.tool_calls import CallFormat
 from pawl.components.episodes.toolbox import ToolCall
+from pawl.components.images.messages import media_of, stored_messages
 from pawl.components.rollout import RolloutSpec
 
 _ID_LENGTH = 9  # Mistral's templates accept no other.
@@ -37,11 +39,20 @@ class Chat:
             return ask
         if ask.tools:
             _ = self.call_format
-        return replace(ask, messages=[_with_parsed_arguments(x) for x in read_messages(ask.messages, "messages")])
+        messages = stored_messages(ask.messages, self._renderer.sight, allow_paths=not ask.is_remote)
+        return replace(ask, messages=list(map(_with_parsed_arguments, messages)))
 
     def require_ids(self, ids: object, name: str) -> None:
         if not isinstance(ids, list) or not ids or not all(type(x) is int and 0 <= x < self._vocab_size for x in ids):
             raise ValueError(f"{name} must hold at least one token, and only ids below {self._vocab_size}")
+
+    def require_images(self, ids: Sequence[int], media: Sequence[str]) -> None:
+        """Ids from a client must have the placeholders of just these images."""
+        if sight := self._renderer.sight:
+            runs = (len(list(run)) for token, run in groupby(ids) if token == sight.format.token_id)
+            wanted = [x.length for x in map(sight.footprint, media) for _ in range(x.runs)]
+            if [length for length in runs if length > 1] != wanted:
+                raise ValueError(f"the ids do not have the placeholders of the {len(media)} images that came with them")
 
     def prompt_ids(self, ask: Ask, sampled: Sequence[int] = (), covered: int = 0) -> list[int]:
         """`sampled` stands for the first `covered` messages, of which the last is the assistant's."""
@@ -64,8 +75,11 @@ class Chat:
                 f"{len(prompt_ids)} (model.max_length)."
             )
         budget, stops = min(room, spec.max_new_tokens, ask.max_tokens or room), frozenset(spec.stop_token_ids)
-        strings = spec.stop_strings + ask.stop
-        return Request(tuple(prompt_ids), seed, budget, spec.sampling, stops, strings, may_continue=True, cache=cache)
+        strings, media = spec.stop_strings + ask.stop, media_of(ask.messages)
+        self.require_images(prompt_ids, media)
+        return Request(
+            tuple(prompt_ids), seed, budget, spec.sampling, stops, strings, may_continue=True, cache=cache, media=media
+        )
 
     def reply(self, ask: Ask, request: Request, completion: Completion) -> Reply:
         ids = completion.token_ids.tolist()
@@ -83,7 +97,7 @@ class Chat:
             function = {"name": call.name, "arguments": call.arguments}
             message.setdefault("tool_calls", []).append({"id": name, "type": "function", "function": function})
         turn = Turn(list(request.prompt_ids), ids, completion.logprobs.tolist())
-        return Reply(message, calls, completion.finish_reason, turn)
+        return Reply(ask.messages, message, calls, completion.finish_reason, turn)
 
     def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
         return self._renderer.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)

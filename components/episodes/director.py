@@ -92,8 +92,9 @@ class Director:
     def close(self) -> None:
         for live in self._live.values():
             live.process.end()
-        for part in filter(None, (self._nursery, self._server, self._selector)):
-            part.close()
+        for part in (self._nursery, self._server, self._selector):
+            if part is not None:
+                part.close()
 
     def _start(self, name: Hashable, slot: Slot) -> None:
         prompt, spec, secret = slot.prompt, slot.spec, secrets.token_urlsafe(18)
@@ -131,8 +132,9 @@ class Director:
             ask = self._chat.checked(ask)
             request, context = episode.begin_turn(ask)
         except (LimitError, ValueError) as error:
-            return answer(error)
-        self._submit(request, lambda completion: answer(episode.end_turn(ask, request, context, completion)))
+            answer(error)
+        else:
+            self._submit(request, lambda completion: answer(episode.end_turn(ask, request, context, completion)))
 
     def _submit(self, request: Request, answer: Callable[[Completion], None]) -> None:
         ticket = "turn", next(self._tickets)

@@ -95,6 +95,7 @@ class Episode:
         """Its weight versions are not reported, so it gets the oldest that they can be."""
         self._chat.require_ids(turn.prompt_ids, "a prompt")
         self._chat.require_ids(turn.token_ids, "a generation")
+        self._chat.require_images(turn.prompt_ids, ())
         ids, logprobs = np.array(turn.token_ids, dtype=np.int32), np.array(turn.logprobs, dtype=np.float32)
         if logprobs.shape != ids.shape or not np.isfinite(logprobs).all():
             raise ValueError("a generation lacks a finite logprob for each token")

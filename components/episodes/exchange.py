@@ -46,6 +46,7 @@ class Turn(NamedTuple):
 
 @dataclass(frozen=True)
 class Reply:
+    history: list[Message]  # The ask's messages, with stored images: their files may change.
     message: Message
     calls: list[ToolCall]  # In the order of the message's `tool_calls`.
     finish_reason: FinishReason

@@ -7,10 +7,8 @@ import random
 import signal
 import socket
 import sys
-import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,11 +16,11 @@ import numpy as np
 from pawl.components.episodes.exchange import Ask, Assignment, Ending, Reply
 from pawl.components.episodes.players import AgentPlayer, Player, TurnPlayer
 from pawl.components.episodes.shipped import EPISODES, TOOLS
-from pawl.components.errors import InputError, PawlError, brief
+from pawl.components.errors import InputError
 from pawl.components.recipe.data import EnvironmentSettings
 from pawl.components.recipe.episodes import AgentSettings, ClassSettings, GymSettings
 from pawl.components.records import Grade
-from pawl.components.user_code import code_digest, load_function, module_name
+from pawl.components.user_code import code_digest, described, load_function, module_name
 
 _ROLE = "episodes"
 
@@ -65,7 +63,7 @@ def serve(control: socket.socket) -> None:
     try:
         players = {source: _build_player(settings, load) for source, settings in environments.items()}
     except Exception as error:
-        connection.send(f"{load.latest}: {_located(error)}")
+        connection.send(f"{load.latest}: {described(error, _ROLE)}")
         return
     connection.send(load.digests)
     connection.close()
@@ -103,7 +101,7 @@ def _play(players: Mapping[str, Player], descriptor: int) -> NoReturn:
         try:
             ending = players[assignment.source].play(assignment, policy)
         except (Exception, SystemExit) as error:
-            ending = Ending(Grade(error=_located(error)))
+            ending = Ending(Grade(error=described(error, _ROLE)))
         sys.stdout.flush()
         connection.send(ending)
         connection.recv()  # The replica ends the group, whose id must stay taken until then.
@@ -111,14 +109,6 @@ def _play(players: Mapping[str, Player], descriptor: int) -> NoReturn:
         with contextlib.suppress(OSError):
             os.killpg(os.getpid(), signal.SIGKILL)
         os._exit(1)
-
-
-def _located(error: BaseException) -> str:
-    """The error with the line of the user's own file that led to it."""
-    frames = traceback.walk_tb(error.__traceback__)
-    own = [(x, line) for x, line in frames if x.f_globals.get("__name__", "").startswith(f"pawl_user_{_ROLE}")]
-    place = f" ({Path(own[-1][0].f_code.co_filename).name}, line {own[-1][1]})" if own else ""
-    return (str(error) if isinstance(error, PawlError) else brief(error)) + place
 
 
 if __name__ == "__main__":

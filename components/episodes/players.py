@@ -39,7 +39,7 @@ class TurnPlayer:
 
     @classmethod
     def of_class(cls, kind: Any, options: Mapping[str, Any]) -> "TurnPlayer":
-        if not inspect.isclass(kind) or not callable(getattr(kind, "step", None)):
+        if not callable(getattr(kind, "step", None)):
             raise InputError("it must be a class with a method step(self, reply)")
         _require_arguments(kind, options, "(row)", {})
         return cls(lambda row: kind(row, **options))
@@ -75,7 +75,7 @@ def _take_turns(episode: Any, assignment: Assignment, policy: Policy, settled: C
             reply = policy(Ask(messages, toolbox.schemas))
         except LimitError:
             break
-        messages = [*messages, reply.message]
+        messages = [*reply.history, reply.message]
         if reply.calls:
             for call, result in zip(reply.message["tool_calls"], settled(toolbox.run(reply.calls)), strict=True):
                 messages.append(

@@ -92,7 +92,8 @@ def _type_of(hint: Any) -> _Type:
         return _Type({}, lambda value: value)
     if origin is Annotated:
         inner = _type_of(parts[0])
-        return _Type(inner.schema | {"description": x for x in parts[1:] if isinstance(x, str)}, inner.convert)
+        note = " ".join(part for part in parts[1:] if isinstance(part, str))
+        return _Type(inner.schema | ({"description": note} if note else {}), inner.convert)
     if origin in _SCALARS:
         return _Type({"type": _SCALARS[origin]}, lambda value: _scalar(value, origin))
     if origin is Literal:

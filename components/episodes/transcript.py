@@ -10,6 +10,7 @@ import numpy as np
 from pawl.components.data.messages import Message
 from pawl.components.engines.base import Completion
 from pawl.components.episodes.exchange import Ask
+from pawl.components.images.messages import media_of
 from pawl.components.records import SAMPLER_LOGPROBS, WEIGHT_VERSION, EpisodeRecord, Sample
 
 
@@ -63,19 +64,20 @@ class Transcript:
                 own = slice(start + place, start + place + len(turn.token_ids))
                 mask[own], logprobs[own], versions[own] = True, turn.logprobs, turn.weight_versions
         messages = [message for context in contexts for message in context.messages]
+        first_images = accumulate((len(media_of(context.messages)) for context in contexts), initial=0)
         return Sample(
             id,
             group_id,
             token_ids,
             mask,
             {SAMPLER_LOGPROBS: logprobs, WEIGHT_VERSION: versions},
-            restarts=tuple((start, 0) for start in starts[1:]),
+            media=media_of(messages),
+            restarts=tuple(zip(starts, first_images, strict=False))[1:],
             episode=EpisodeRecord(messages, sum(len(context.turns) for context in contexts)),
         )
 
 
 def _gist(message: Message) -> tuple[object, ...]:
     """What a client must hand back of a message. Many trim the text, and add or drop other fields."""
-    content = message["content"]
     calls = [call.get("id") for call in message.get("tool_calls", [])]
-    return message["role"], content.strip() if isinstance(content, str) else content, calls
+    return message["role"], message["content"].strip(), calls, media_of([message])

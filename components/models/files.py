@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from pawl.components.data.rendering import apply_template_setting
 from pawl.components.errors import InputError, brief
+from pawl.components.images.formats import FORMATS, reads_images
 from pawl.components.recipe.schema import ModelSettings
 from pawl.components.relocation import relocated
 from pawl.components.storage.files import digest_of, hash_file
@@ -121,6 +122,9 @@ def load_tokenizer(files: ModelFiles, settings: ModelSettings) -> Any:
         raise InputError(f"{advice} ({brief(error)})") from None
     if set(tokenizer.encode("a 1", add_special_tokens=False)) <= set(tokenizer.all_special_ids):
         raise InputError(advice)  # Without its files, transformers builds an empty tokenizer and does not complain.
+    if reads_images(folder := files.local_folder()):  # As its processor does, it prefers this file's template.
+        own = _read_mapping(folder / "chat_template.json")
+        tokenizer.chat_template = own.get("chat_template") or tokenizer.chat_template
     apply_template_setting(tokenizer, settings)
     return tokenizer
 
@@ -194,8 +198,11 @@ def load_config(files: ModelFiles, settings: ModelSettings) -> Any:
             ) from None
         raise InputError(f"model.name: cannot read {files.name} ({brief(error)})") from None
     is_custom = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_custom:
-        raise InputError(f"model.name: {files.name} is a {config.model_type} model, not a causal language model")
+    if config.model_type not in (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *FORMATS) and not is_custom:
+        others = f". Images are read by {', '.join(FORMATS)}" * hasattr(config, "vision_config")
+        raise InputError(
+            f"model.name: {files.name} is a {config.model_type} model, not a causal language model{others}"
+        )
     if getattr(config, "quantization_config", None):
         raise InputError(f"model.name: {files.name} is quantised. Name the model that it was made from.")
     return config.get_text_config()

@@ -1,7 +1,7 @@
 """A stock causal model, split into a body that shares prefixes and a head that can run in chunks."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -11,7 +11,8 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from pawl.components.errors import InputError, brief
+from pawl.components.errors import InputError, PawlError, brief
+from pawl.components.images.sight import Sight
 from pawl.components.models.attention import IMPLEMENTATION, Attention
 from pawl.components.models.division import Division, largest
 from pawl.components.models.files import weight_files
@@ -43,6 +44,7 @@ class LanguageModel(torch.nn.Module):
         self.division = Division()
         self.slots = weight_slots(module)
         self.value_head: torch.nn.Linear | None = None
+        self.sight: Sight | None = None  # Whoever builds a vision-language model gives it the run's.
         self._config = module.config.get_text_config()
         self.slow_reason = _known_obstacle(module, self._config)
         if self.device.type != "meta":
@@ -119,6 +121,19 @@ class LanguageModel(torch.nn.Module):
     def indices(self, values: np.ndarray | Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self.device)
 
+    def keys(self, token_ids: np.ndarray, media: Sequence[str], is_cut: bool = False) -> np.ndarray:
+        """What stands for a sequence's ids in the other methods. For text it is those ids; see `Sight`."""
+        if media and self.sight is None:
+            raise PawlError("A sequence has images, and this model was built to read only text.")
+        return self.sight.keys(token_ids, media, is_cut) if self.sight else token_ids
+
+    def shifts(self, token_ids: np.ndarray) -> np.ndarray:
+        """How far each token moves the position of those after it, less one."""
+        return np.zeros_like(token_ids)
+
+    def release_images(self, keeping: Collection[str] = (), backward: bool = False) -> None:
+        """Drop the features of other images. With `backward`, their gradients first go through the tower."""
+
     def forward_row(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         """Features [tokens, hidden] of one row of tokens, in which `attention` decides who sees whom."""
         output = self.module.base_model(
@@ -131,7 +146,7 @@ class LanguageModel(torch.nn.Module):
     ) -> tuple[Tensor, list[np.ndarray]]:
         """Features of the tokens after the opening, and for each sequence the row of each of its tokens."""
         if self.slow_reason is None:
-            attention = TreeAttention(build_tree(sequences), opening, self.division)
+            attention = TreeAttention(build_tree(sequences), opening, self.division, self.shifts)
             token_ids, positions = self.indices(attention.token_ids), self.indices(attention.positions)
             return attention.whole_row(self.forward_row(token_ids, positions, attention))
         ends = np.cumsum([len(sequence) for sequence in sequences])
@@ -180,12 +195,12 @@ class LanguageModel(torch.nn.Module):
         """Switch to shared attention if on a small tree it gives the logits of the model's own forward pass."""
         branches = ([5, 9, 2, 7, 3, 8], [5, 9, 2, 4, 6, 1], [8, 3, 6])
         sequences = [np.array(branch) % self.vocab_size for branch in branches]
-        original = self.module.config._attn_implementation
-        self.module.set_attn_implementation("eager")
+        original = self._config._attn_implementation
+        self._use_attention("eager")
         expected = self._plain_features(sequences).float()
         expected = expected if self.value_head is None else expected[:, : -self.value_head.in_features]
         try:
-            self.module.set_attn_implementation(IMPLEMENTATION)
+            self._use_attention(IMPLEMENTATION)
             features, paths = self.features(sequences)
             error = (self._as_own_forward(features)[np.concatenate(paths)] - expected).norm() / expected.norm()
             if largest(error, self.division.lockstep) < (1e-4 if self.module.dtype == torch.float32 else 0.1):
@@ -195,8 +210,11 @@ class LanguageModel(torch.nn.Module):
             reason = str(unsupported)
         except (AttributeError, TypeError, ValueError, IndexError, RuntimeError) as failure:
             reason = f"it does not run with shared attention ({brief(failure)})"
-        self.module.set_attn_implementation(original)
+        self._use_attention(original)
         return reason
+
+    def _use_attention(self, name: str) -> None:
+        self.module.set_attn_implementation(name)
 
 
 def in_float32(head: torch.nn.Module, features: Tensor) -> Tensor:

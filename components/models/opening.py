@@ -21,13 +21,13 @@ class Opening:
         if not len(token_ids):
             return
         tree = build_tree([token_ids])
-        attend = TreeAttention(tree)
+        attend = TreeAttention(tree, shifts=model.shifts)
 
         def attend_and_keep(query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
             self._computed += [key, value]
             return attend(query, key, value, rule)
 
-        model.forward_row(model.indices(tree.token_ids), model.indices(tree.positions), attend_and_keep)
+        model.forward_row(model.indices(tree.token_ids), model.indices(attend.positions), attend_and_keep)
         leaves = [x.detach().requires_grad_(x.requires_grad) for x in self._computed]
         self.layers = list(zip(leaves[::2], leaves[1::2], strict=True))
 

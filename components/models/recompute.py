@@ -8,13 +8,13 @@ from typing import Any
 from torch.utils.checkpoint import checkpoint
 
 from pawl.components.errors import InputError
-from pawl.components.models.structure import layers_of
+from pawl.components.models.structure import blocks_of
 
 
 @contextmanager
 def recomputing_layers(module: Any) -> Iterator[None]:
     """What is computed within it keeps only each layer's input for the backward pass."""
-    layers = layers_of(module)
+    layers = blocks_of(module)
     if not layers:
         raise InputError("train.activation_checkpointing: this model does not mark the layers to run again")
     compiled = [vars(layer).get("forward") for layer in layers]

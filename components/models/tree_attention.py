@@ -8,7 +8,7 @@ keep their own queries and exchange keys and values.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -19,7 +19,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from pawl.components.models.attention import LayerRule
 from pawl.components.models.division import Division, joined, rank_in, size_of
-from pawl.components.packing.tree import TokenTree, padded_tree
+from pawl.components.packing.tree import TokenTree, padded_tree, shifted_positions
 
 KeysAndValues = tuple[Tensor, Tensor]  # [heads, tokens, dim] each.
 
@@ -39,9 +39,16 @@ class TreeAttention:
     """The model is given this rank's `token_ids` and `positions`, and this as its attention."""
 
     def __init__(
-        self, tree: TokenTree, opening: Sequence[KeysAndValues] = (), division: Division | None = None
+        self,
+        tree: TokenTree,
+        opening: Sequence[KeysAndValues] = (),
+        division: Division | None = None,
+        shifts: Callable[[np.ndarray], np.ndarray] = np.zeros_like,
     ) -> None:
-        """`opening` has each layer's keys and values for the tree's first `start` nodes, which the row leaves out."""
+        """`opening` has each layer's keys and values for the tree's first `start` nodes, which the row leaves out.
+
+        `shifts` is as in `LanguageModel`. It changes `positions`, and not who sees whom.
+        """
         self.start = opening[0][0].shape[1] if opening else 0
         self.calls = 0
         self._opening, self._context = opening, division.context if division else None
@@ -50,7 +57,8 @@ class TreeAttention:
         runs = np.split(np.arange(self.start, len(tree.token_ids)), 1 if ranks == 1 else 2 * ranks)
         by_rank = [runs] if ranks == 1 else [[runs[rank], runs[-1 - rank]] for rank in range(ranks)]
         self._runs = by_rank[rank_in(self._context)]
-        self.token_ids, self.positions = (x[np.concatenate(self._runs)] for x in (tree.token_ids, tree.positions))
+        positions = shifted_positions(tree, shifts(tree.token_ids))
+        self.token_ids, self.positions = (x[np.concatenate(self._runs)] for x in (tree.token_ids, positions))
         # Where each node stands, once the opening and the ranks' rows are joined.
         self._places = np.argsort(np.concatenate([np.arange(self.start), *chain.from_iterable(by_rank)]))
         self._blocks: dict[int | None, _Blocks] = {}  # By window. Layers share them.

@@ -1,6 +1,6 @@
 """Splitting sequences into microbatches under a token budget, keeping those that share a prompt together."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,8 @@ from pawl.components.records import Sample, contexts_of
 
 _OPENING_SAVING = 128  # Tokens. A pass of its own costs about as much, as it visits every weight.
 
+Keys = Callable[[np.ndarray, Sequence[str], bool], np.ndarray]  # As `Sight.keys`.
+
 
 @dataclass(frozen=True)
 class Packing:
@@ -19,12 +21,14 @@ class Packing:
     method: str = "first_fit_decreasing"
     whole_groups: bool = False  # If so, a group over the budget goes alone and is not split.
     shares_opening: bool = True  # Whether the trainer computes what all its microbatches begin with once.
+    keys: Keys | None = None  # For a model that reads images.
 
 
-def model_input(sample: Sample) -> np.ndarray:
+def model_input(sample: Sample, keys: Keys | None = None) -> np.ndarray:
     """The tokens that the model must read: those before the last trained one."""
     trained = np.flatnonzero(sample.loss_mask)
-    return sample.token_ids[: trained[-1] if len(trained) else 0]
+    token_ids = sample.token_ids[: trained[-1] if len(trained) else 0]
+    return keys(token_ids, sample.media, True) if keys and sample.media else token_ids
 
 
 def pack_sequences(
@@ -60,14 +64,14 @@ def members_by_group(group_ids: Sequence[Hashable]) -> list[list[int]]:
     return list(groups.values())
 
 
-def shared_opening(microbatches: Sequence[Sequence[Sample]]) -> np.ndarray:
+def shared_opening(microbatches: Sequence[Sequence[Sample]], keys: Keys | None = None) -> np.ndarray:
     """The first tokens of all the samples, if computing them once for all microbatches pays.
 
     They end before the first token whose logits are needed.
     """
     opening = None
     for sample in (sample for microbatch in microbatches for sample in contexts_of(microbatch)):
-        context = sample.token_ids[: max(int(sample.loss_mask.argmax()) - 1, 0)]
+        context = model_input(sample, keys)[: max(int(sample.loss_mask.argmax()) - 1, 0)]
         opening = context if opening is None else opening[: common_prefix(opening, context)]
     if opening is None or len(opening) * (len(microbatches) - 1) < _OPENING_SAVING:
         return np.empty(0, dtype=np.int64)

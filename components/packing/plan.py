@@ -23,7 +23,7 @@ def lay_out(samples: Sequence[Sample], loss: Loss, packing: Packing, num_ranks: 
     by_rank = _by_rank(computed, replace(packing, whole_groups=loss.needs_whole_groups), num_ranks)
     tokens = sum(_size(microbatch, packing) for rank in by_rank for microbatch in rank)
     if packing.shares_prefixes and packing.shares_opening:
-        tokens -= sum(len(shared_opening(rank)) * (len(rank) - 1) for rank in by_rank)
+        tokens -= sum(len(shared_opening(rank, packing.keys)) * (len(rank) - 1) for rank in by_rank)
     return Layout(
         totals=sum_counts(loss, samples),
         microbatches=[[[sample.id for sample in microbatch] for microbatch in rank] for rank in by_rank],
@@ -34,7 +34,7 @@ def lay_out(samples: Sequence[Sample], loss: Loss, packing: Packing, num_ranks: 
 
 
 def _by_rank(samples: Sequence[Sample], packing: Packing, num_ranks: int) -> list[list[list[Sample]]]:
-    sequences, group_ids = [model_input(sample) for sample in samples], [sample.group_id for sample in samples]
+    sequences, group_ids = [model_input(x, packing.keys) for x in samples], [sample.group_id for sample in samples]
     if not packing.shares_prefixes:
         units = members_by_group(group_ids if packing.whole_groups else range(len(samples)))
         lengths = [max(len(sequences[index]) for index in unit) for unit in units]
@@ -54,5 +54,5 @@ def _by_rank(samples: Sequence[Sample], packing: Packing, num_ranks: int) -> lis
 
 
 def _size(samples: Sequence[Sample], packing: Packing) -> int:
-    sequences = [model_input(sample) for sample in samples]
+    sequences = [model_input(sample, packing.keys) for sample in samples]
     return tree_size(sequences) if packing.shares_prefixes else len(sequences) * padded_width(max(map(len, sequences)))

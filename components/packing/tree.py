@@ -25,7 +25,7 @@ def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
 def in_tree_order(sequences: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
     """Each sequence's index in sorted order, with the number of tokens that it shares with those before it."""
     previous = np.empty(0, dtype=np.int64)
-    for index in sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes()):
+    for index in sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">i8").tobytes()):
         yield index, common_prefix(previous, sequences[index])
         previous = sequences[index]
 
@@ -48,6 +48,14 @@ def build_tree(sequences: Sequence[np.ndarray]) -> TokenTree:
         paths[index] = path = np.concatenate([path[:shared], np.arange(start, end)])
         subtree_end[path] = end
     return TokenTree(token_ids, positions, subtree_end, paths)
+
+
+def shifted_positions(tree: TokenTree, shifts: np.ndarray) -> np.ndarray:
+    """The positions if each node moves those after it by its shift."""
+    positions = tree.positions.copy()
+    for path in tree.paths if shifts.any() else ():
+        positions[path] = tree.positions[path] + shifts[path].cumsum() - shifts[path]
+    return positions
 
 
 def padded_tree(tree: TokenTree, multiple: int) -> TokenTree:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pawl.components.recipe.episodes import PlayedSettings
 from pawl.components.recipe.grading import GraderSettings
+from pawl.components.recipe.images import ImageSettings
 from pawl.components.recipe.section import Section, key
 
 Role = Literal["train", "validation"]
@@ -19,6 +20,7 @@ class RowSettings(Section):
     answer_key: str | None = key(None, "The column of answers, for `math` or `sft`. Unset: recognised by name.")
     chosen_key: str | None = key(None, "The column of preferred answers. Unset: recognised by name.")
     rejected_key: str | None = key(None, "The column of rejected answers. Unset: recognised by name.")
+    image_key: str | None = key(None, "The column of a row's image or images. Unset: recognised by name.")
     system_prompt: str | None = key(None, "Put before each prompt that has no system message of its own.")
     prompt_template: str | None = key(None, "Text around the last user message, with `{prompt}` in its place.")
 
@@ -30,7 +32,8 @@ class RowSettings(Section):
 @dataclass(frozen=True, kw_only=True)
 class DataSource(RowSettings):
     name: str | None = key(None, "A file, folder, glob, Hub dataset id, or `word-problems`.", path=True, min_length=1)
-    subset: str | None = key(None, "The Hub dataset's configuration.")
+    subset: str | None = key(None, "The Hub dataset's configuration, or the task of `reasoning-gym`.")
+    options: dict[str, Any] = key(dict, "For `reasoning-gym`: `size`, `seed` and the task's own settings.")
     split: str | None = key(None, "Of a Hub or built-in dataset. Unset: `train`; for validation, a held-out split.")
     repo: str | None = key(None, "In place of `name`: a DVC or Git repository, as a folder or URL.", path=True)
     path: str | None = key(None, "The file within `repo`.", min_length=1)
@@ -51,6 +54,7 @@ class DataSettings(RowSettings):
     shuffle: bool = key(True, "Draw the rows in a new seeded order each epoch.")
     overlong: Literal["drop", "truncate", "error"] = key("drop", "What to do with a row beyond `model.max_length`.")
     malformed: Literal["error", "drop"] = key("error", "What to do with a row that lacks what the algorithm needs.")
+    images: ImageSettings | None = key(None, "Limits on the images of rows and episodes. Unset: the defaults.")
 
     @property
     def has_validation(self) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pawl.components.recipe.data import DataSource, EnvironmentSettings
 from pawl.components.recipe.episodes import PlayedSettings
 from pawl.components.recipe.grading import MathSettings, PythonSettings, ScorerSettings
+from pawl.components.recipe.grading_rules import grading_conflicts
+from pawl.components.recipe.image_rules import vision_conflicts
 from pawl.components.recipe.keys import is_json
 from pawl.components.recipe.schema import Recipe
 from pawl.components.user_code import is_reference
@@ -45,6 +47,7 @@ def data_conflicts(recipe: Recipe) -> Iterator[str]:
         yield "data.overlong truncate is for sft, dpo and reward_model; a prompt that is cut asks something else"
     yield from _environment_conflicts("environment", recipe.environment)
     yield from _weight_conflicts(recipe)
+    yield from vision_conflicts(recipe)
 
     stated = data.stated("train") | data.stated("validation")
     for name, value in data.row_settings().items():
@@ -96,6 +99,7 @@ def _weight_conflicts(recipe: Recipe) -> Iterator[str]:
 
 
 def _environment_conflicts(name: str, environment: EnvironmentSettings) -> Iterator[str]:
+    yield from grading_conflicts(name, environment)
     if isinstance(environment, PythonSettings) and not is_reference(environment.function):
         yield f"{name}.function must look like my_rewards.py:score"
     if isinstance(environment, ScorerSettings) and not is_json(environment.chat_template_kwargs):

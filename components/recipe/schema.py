@@ -14,6 +14,7 @@ from pawl.components.recipe.data import DataSettings, EnvironmentSettings
 from pawl.components.recipe.engine import EngineSettings
 from pawl.components.recipe.episodes import EndpointSettings, EpisodeLimits
 from pawl.components.recipe.grading import MathSettings
+from pawl.components.recipe.images import VisionSettings
 from pawl.components.recipe.megatron import MegatronSettings
 from pawl.components.recipe.optimisation import OptimizerSettings, ScheduleSettings
 from pawl.components.recipe.parallelism import TorchSettings
@@ -48,6 +49,7 @@ class ModelSettings(Section):
     max_length: int | None = key(None, "Tokens of prompt and completion together. Unset: the model's context.", ge=2)
     lora: LoraSettings | None = key(None, "Train low-rank adapters and freeze the rest. `{}` switches it on.")
     freeze_router: bool = key(False, "In a mixture of experts, leave the routers' weights as they are.")
+    vision: VisionSettings | None = key(None, "For a vision-language model: what is frozen, and how images are sized.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -80,7 +80,7 @@ def sampled_prefix(body: Body, messages: Sequence[Mapping[str, Any]]) -> tuple[A
     for number in reversed(turns):
         parts = [messages[number - 1].get(f"{name}_token_ids") for name in ("prompt", "generation")]
         if all(parts):
-            return [*parts[0], *parts[1]] if isinstance(parts[0], list) and isinstance(
-                parts[1], list
-            ) else parts, number
+            if not isinstance(parts[0], list) or not isinstance(parts[1], list):
+                raise ValueError("prompt_token_ids and generation_token_ids must be lists")
+            return [*parts[0], *parts[1]], number
     return [], 0

@@ -29,6 +29,7 @@ from pawl.components.serving.responses import Json, as_events
 
 _KEEP_ALIVE_SECONDS = 3600  # Clients reuse connections, and one that is closed just then fails a call.
 _BACKLOG = 4096
+_Handler = Callable[[Request], Awaitable[Response]]
 
 
 class Server:
@@ -41,7 +42,7 @@ class Server:
         sockets = [self._for_episodes, *([_listen(settings.host, settings.port + replica)] if settings else [])]
         self.inbox = Inbox()
         self._api = Api(recipe.model.name, chat, specs, self.inbox, recipe.rollout.episodes.concurrency)
-        handlers = {
+        handlers: dict[tuple[str, str], _Handler] = {
             ("GET", "/v1/models"): self._models,
             ("POST", "/tokenize"): self._tokenize,
             ("POST", "/v1/chat/completions"): partial(self._complete, is_chat=True),
@@ -73,7 +74,7 @@ class Server:
         self._thread.join()
         self.inbox.close()
 
-    async def _guarded(self, handler: Callable[[Request], Awaitable[Response]], request: Request) -> Response:
+    async def _guarded(self, handler: _Handler, request: Request) -> Response:
         self._admit(request)
         try:
             return await handler(request)

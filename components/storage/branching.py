@@ -22,7 +22,10 @@ from pawl.components.storage.recovery import repair
 from pawl.components.storage.run_directory import RunDirectory
 
 _WEIGHT_SOURCES = ("model", "tokenizer", "critic model")
-_STATE_KEYS = ("model.lora", "train.optimizer.name", "algorithm.critic.kind", "algorithm.critic.optimizer.name")
+_STATE_KEYS = (
+    *("model.lora", "model.vision", "train.optimizer.name"),
+    *("algorithm.critic.kind", "algorithm.critic.optimizer.name"),
+)
 
 
 def steps_within_reach(directory: RunDirectory) -> list[int]:
@@ -78,6 +81,9 @@ def branch(parent: RunDirectory, step: int, inputs: Inputs, path: Path, from_sta
         reusable = _reusable_entries(parent, inputs, ours, step, from_stage)
         for source in [*_inherited_files(parent, step), *(file for e in reusable for file in files.files_in(e))]:
             files.link_or_copy(source, draft.path / source.relative_to(parent.path))
+        entries = (entry for number in draft.journal.steps() for entry in draft.journal.entries(number))
+        for sha256 in {sha256 for entry in entries for sha256 in draft.journal.media(entry)}:
+            files.link_or_copy(parent.images.path(sha256), draft.images.path(sha256))
         if step:  # A first validation is cheap to make again, and the fork's reward may be another.
             files.write_lines(draft.metrics.path, parent.metrics.through(step))
         inherited = [(name, sha) for name, sha in parent.checksums.current().items() if (draft.path / name).exists()]

@@ -6,6 +6,7 @@ step-000003/trained.json                                 the step's updates were
 ahead/generate-96-7be2.../                               from draw 96 on, for a step that has yet to take it over
 """
 
+import contextlib
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -104,6 +105,15 @@ class Journal:
         except DamagedError:
             return ()
 
+    def media(self, entry: str) -> set[str]:
+        """The images that the entry's sound files refer to."""
+        found: set[str] = set()
+        for path in (self.folder / entry).glob("group-*.safetensors"):
+            with contextlib.suppress(DamagedError):
+                record = self._read(entry, int(path.stem.removeprefix("group-")))[0]
+                found.update(*(x.get("media", ()) for x in (record.get("prompt", {}), *record.get("samples", ()))))
+        return found
+
     def take_over(self, source: str, entry: str, group_ids: Iterable[int]) -> None:
         """Give an entry the files of one that was made ahead."""
         for group_id in group_ids:
@@ -199,6 +209,7 @@ class Journal:
                 grade = Grade(**note["grade"]) if note["grade"] else None
                 samples[index] = sample.annotated(Annotation(arrays.get(sample.id, {}), grade, note["weight"]))
         prompt = record["prompt"] | {"token_ids": tuple(record["prompt"]["token_ids"])}
+        prompt["media"] = tuple(prompt.get("media", ()))
         return Group(Prompt(**prompt), tuple(samples))
 
     def _write(

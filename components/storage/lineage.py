@@ -4,6 +4,7 @@ import platform
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
+from pawl.components.data.dataset import Dataset
 from pawl.components.inputs import Inputs
 from pawl.components.models.files import model_digest
 from pawl.components.recipe.keys import as_mapping, flatten
@@ -43,14 +44,21 @@ def describe_lineage(inputs: Inputs) -> dict[str, Any]:
             **inputs.algorithm.own_code,
             "tokenizer": inputs.model.tokenizer_digest,
             "training data": inputs.train.digest(),
+            **({"image processor": inputs.sight.format.digest} if inputs.sight else {}),
+            **({"set of training images": images} if (images := inputs.train.images_digest()) else {}),
         },
         "settings": fixed_settings(inputs.recipe),
         "model_commit": inputs.model.files.commit,
-        "validation_data": inputs.validation.digest() if inputs.validation else None,
+        "validation_data": _with_images(inputs.validation) if inputs.validation else None,
         "data_sources": {role: dataset.origins() for role, dataset in datasets.items() if dataset},
         "reward_code": [{"from_step": 1, "function": inputs.reward_name, "sha256": _reward_code(inputs)}],
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
     }
+
+
+def _with_images(dataset: Dataset) -> str:
+    images = dataset.images_digest()
+    return digest_of(dataset.digest(), images) if images else dataset.digest()
 
 
 def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:

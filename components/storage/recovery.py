@@ -29,7 +29,10 @@ def repair(directory: RunDirectory, tell: Callable[[str], None]) -> SoundState:
 
     def check_journal(steps: list[int]) -> None:
         for step in steps:
-            faults = list(directory.journal.faults(step))
+            faults = list(directory.image_faults(step))
+            for path, _ in faults:  # First, so that what was made from them is found too.
+                aside.move(path)
+            faults += directory.journal.faults(step)
             if faults:
                 part = "what was sampled ahead" if step == AHEAD else f"step {step}"
                 tell(f"The journal of {part} is damaged: {faults[0][1]}.")

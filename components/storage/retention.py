@@ -5,7 +5,10 @@ from typing import Any
 
 from pawl.components.recipe.schema import CheckpointSettings
 from pawl.components.storage import files
+from pawl.components.storage.journal import AHEAD
 from pawl.components.storage.run_directory import RunDirectory
+
+_IMAGE_SECONDS = 86_400
 
 
 def best_steps(steps: Sequence[int], lines: Sequence[dict[str, Any]], settings: CheckpointSettings) -> list[int]:
@@ -23,8 +26,18 @@ def prune_checkpoints(directory: RunDirectory, settings: CheckpointSettings, fin
     kept = {*newest, *best_steps(steps, directory.metrics.read(), settings)}
     if len(steps) > 1:
         directory.journal.forget_through(newest[-2:][0])
+        _prune_images(directory)
     for step in set(steps) - kept:
         files.remove_folder(directory.checkpoints.path(step))
+
+
+def _prune_images(directory: RunDirectory) -> None:
+    """An image is stored before the journal refers to it, so one that was used lately stays in any case."""
+    if unused := set(directory.images.unused_for(_IMAGE_SECONDS)):
+        journal = directory.journal
+        unused -= {x for step in (AHEAD, *journal.steps()) for e in journal.entries(step) for x in journal.media(e)}
+        for sha256 in unused.intersection(directory.images.unused_for(_IMAGE_SECONDS)):
+            directory.images.path(sha256).unlink()
 
 
 def prune_rollouts(directory: RunDirectory, keep: int, finished_step: int) -> None:

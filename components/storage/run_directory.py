@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pawl.components.errors import DamagedError, InputError, is_disk_full
+from pawl.components.images.store import ImageStore
 from pawl.components.storage import files, locks
 from pawl.components.storage.checkpoints import Checkpoints
 from pawl.components.storage.checksums import Checksums
@@ -21,6 +22,7 @@ class RunDirectory:
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
         self.checksums = Checksums(self.path / "checksums.jsonl")
+        self.images = ImageStore(self.path / "images")
         self.model_folder = self.path / "model"
         self.adapter_folder = self.path / "adapter"
         self.damaged_folder = self.path / "damaged"
@@ -62,6 +64,15 @@ class RunDirectory:
     def last_trained_step(self) -> int:
         """By any of the traces that a step leaves, sound or not."""
         return max(0, self.metrics.last_step(), *self.journal.trained_steps(), *self.checkpoints.steps())
+
+    def image_faults(self, step: int) -> Iterator[tuple[Path, str]]:
+        """The journal's entries of this step that refer to an image that is missing or damaged, and why."""
+        for entry in self.journal.entries(step) if "image processor" in self.lineage().get("hashes", ()) else ():
+            try:
+                for sha256 in sorted(self.journal.media(entry)):
+                    self.images.read(sha256)
+            except DamagedError as error:
+                yield self.journal.folder / entry, str(error)
 
     def is_finished(self) -> bool:
         state = self.state()

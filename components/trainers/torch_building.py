@@ -7,11 +7,13 @@ import numpy as np
 import torch
 
 from pawl.components.errors import InputError
+from pawl.components.images.sight import Sight
 from pawl.components.models.files import ModelFiles
 from pawl.components.models.hardware import return_freed_memory
 from pawl.components.models.language_model import LanguageModel
 from pawl.components.models.layerwise import load_weights
 from pawl.components.models.structure import routers_of
+from pawl.components.models.vision_model import VisionLanguageModel
 from pawl.components.recipe.parallelism import TorchSettings
 from pawl.components.recipe.schema import ModelSettings
 from pawl.components.trainers.base import TrainerSettings
@@ -32,6 +34,7 @@ class Blueprint:
     model: ModelSettings
     backend: TorchSettings
     device: torch.device
+    sight: Sight | None = None
 
     def blank(self) -> LanguageModel:
         return self.kind.blank(self.files.local_folder(), self.model.trust_remote_code)
@@ -59,10 +62,13 @@ def prepare(model: LanguageModel, blueprint: Blueprint) -> tuple[Plan, "Adapter 
     plan, routers, adapter = make_plan(model, blueprint.backend), routers_of(model.module), None
     if blueprint.model.freeze_router and not routers:
         raise InputError(f"model.freeze_router: {blueprint.files.name} is not a mixture of experts with routers")
-    if blueprint.model.lora:
+    frozen = _frozen_modules(model, blueprint.model)
+    if lora := blueprint.model.lora:
         from pawl.components.models.adapter import Adapter
 
-        adapter = Adapter(model.module, blueprint.model.lora, blueprint.files)
+        adapter = Adapter(
+            model.module, replace(lora, exclude_modules=(*lora.exclude_modules, *frozen)), blueprint.files
+        )
         if any(name.startswith(f"{experts}.") for name in adapter.layers for experts in plan.experts):
             if blueprint.backend.expert_parallel > 1:
                 raise InputError(
@@ -72,7 +78,18 @@ def prepare(model: LanguageModel, blueprint: Blueprint) -> tuple[Plan, "Adapter 
             plan = replace(plan, expert_styles={})
     for router in routers_of(model.module) if blueprint.model.freeze_router else ():
         router.requires_grad_(False)
+    for name in frozen:
+        for parameter in model.module.get_submodule(name).parameters(recurse=False):
+            parameter.requires_grad_(False)
     return plan, adapter
+
+
+def _frozen_modules(model: LanguageModel, settings: ModelSettings) -> list[str]:
+    """Those with weights of their own."""
+    if not isinstance(model, VisionLanguageModel) or settings.vision is None:
+        return []
+    owners = (name for name, part in model.module.named_modules() if list(part.parameters(recurse=False)))
+    return [name for name in owners if model.part_of(name) in settings.vision.freeze]
 
 
 def _load(
@@ -84,6 +101,7 @@ def _load(
         if team
         else blueprint.kind.load(folder, torch.float32, device, blueprint.model.trust_remote_code)
     )
+    model.sight = blueprint.sight
     plan, adapter = prepare(model, blueprint)
     if value_head:
         model.add_value_head()

@@ -68,7 +68,7 @@ class TorchTrainer:
         model = self._reference if is_reference and self._reference else self._model
         with self._adapter.disabled() if is_reference and self._adapter else nullcontext():
             opening = self._opening(model, microbatches)
-            for samples in self._team.rounds(model, microbatches):
+            for samples in self._rounds(model, microbatches, opening):
                 values = self._outputs(model, samples, query.sampling, [query.output], opening)[query.output]
                 parts = np.split(values.cpu().numpy(), np.cumsum([sample.num_trained for sample in samples], dtype=int))
                 columns |= {sample.id: sample.spread(part) for sample, part in zip(samples, parts, strict=False)}
@@ -149,7 +149,7 @@ class TorchTrainer:
         """Forward and, where gradients are on, backward."""
         with torch.set_grad_enabled(body_learns):
             tally, opening = Tally(), self._opening(self._model, microbatches)
-        for samples in self._team.rounds(self._model, microbatches):
+        for samples in self._rounds(self._model, microbatches, opening):
             learns = torch.is_grad_enabled() and (self._team.in_lockstep or any(map(loss.contributes, samples)))
             recomputes = learns and body_learns and self._settings.activation_checkpointing
             with torch.set_grad_enabled(learns):
@@ -160,8 +160,18 @@ class TorchTrainer:
                 (output.loss if output else torch.cat(list(outputs.values())).sum() * 0).backward()
             if output:
                 tally.add(Tally.of(output))
-        opening.backward()
         return tally
+
+    def _rounds(self, model: LanguageModel, microbatches: Microbatches, opening: Opening) -> Iterator[Sequence[Sample]]:
+        """What several microbatches share is kept until the last of them is done, and then takes its gradient back."""
+        last_use = {sha256: index for index, samples in enumerate(microbatches) for x in samples for sha256 in x.media}
+        for index, samples in enumerate(self._team.rounds(model, microbatches)):
+            model.release_images({sha256 for sha256, last in last_use.items() if last >= index}, backward=True)
+            yield samples
+        opening.backward()
+        model.release_images(backward=True)
+        if model.sight:
+            model.sight.forget()
 
     def _outputs(
         self,
@@ -176,7 +186,7 @@ class TorchTrainer:
 
         def work() -> Outputs:
             with torch.set_grad_enabled(torch.is_grad_enabled() and body_learns):
-                features, paths = model.features([model_input(sample) for sample in samples], opening.layers)
+                features, paths = model.features([model_input(x, model.keys) for x in samples], opening.layers)
             return token_outputs(model, features, paths, samples, sampling, wanted)
 
         with self._autocast():
@@ -193,8 +203,10 @@ class TorchTrainer:
 
     def _opening(self, model: LanguageModel, microbatches: Microbatches) -> Opening:
         """Its backward pass would begin inside the layers, where FSDP2 has not gathered their weights."""
+        model.release_images()  # Of a pass that failed.
+        shared = shared_opening([] if model.slow_reason or self._team.in_lockstep else microbatches, model.keys)
         with self._autocast():
-            return Opening(model, shared_opening([] if model.slow_reason or self._team.in_lockstep else microbatches))
+            return Opening(model, shared)
 
     def _move(self, device: torch.device) -> None:
         if self._team.keeps_weights_on_host:

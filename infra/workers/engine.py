@@ -60,7 +60,9 @@ class EngineWorker(Replica):
         self._device, width = prepare_process(setup), setup.recipe.rollout.engine.tensor_parallel
         gpus = setup.engine_gpus[rank * width : (rank + 1) * width]
         decode = _tokenizer(setup, rows).decode
-        engine = build_engine(setup.recipe, setup.model, self._device, decode, awaits_weights=True, gpus=gpus)
+        engine = build_engine(
+            setup.recipe, setup.model, self._device, decode, awaits_weights=True, gpus=gpus, sight=rows.renderer.sight
+        )
         super().__init__(engine, Share(rank, size), setup, rows)
         self.link = WeightLink(setup, self._device)
         self._is_asleep = False

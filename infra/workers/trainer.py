@@ -13,6 +13,7 @@ from pawl.components.backends import build_trainer, needs_process_group, trainer
 from pawl.components.errors import PawlError
 from pawl.components.export import complete_model_folder
 from pawl.components.handles import Batch, PackedBatch, Progress
+from pawl.components.images.sight import open_sight
 from pawl.components.losses.base import sum_counts
 from pawl.components.losses.tally import Tally
 from pawl.components.models.hardware import choose_dtype
@@ -65,10 +66,12 @@ class TrainerWorker:
         self._algorithm = build_algorithm(setup.recipe)
         files = setup.algorithm.critic if self.role == "critic" else setup.model.files
         assert files is not None
-        self._trainer = build_trainer(setup.recipe, files, device, self.role)
+        sight = open_sight(setup.recipe, files.local_folder(), setup.run_directory().images)
+        self._trainer = build_trainer(setup.recipe, files, device, self.role, sight=sight)
         self._roles = trainer_settings(setup.recipe, self.role).optimizers.keys()
         train, shares = setup.recipe.train, self._trainer.slow_reason is None
-        self._packing = Packing(train.microbatch_tokens, shares, train.packing, shares_opening=not in_group)
+        keys = sight.keys if sight else None
+        self._packing = Packing(train.microbatch_tokens, shares, train.packing, shares_opening=not in_group, keys=keys)
         self._share = self._trainer.share
         self._forward_packing = replace(self._packing, budget=train.logprob_tokens or train.microbatch_tokens)
         self._buckets: Iterator[dict[str, Tensor]] = iter(())

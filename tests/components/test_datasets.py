@@ -88,9 +88,9 @@ def large(toy, tmp_path, monkeypatch):
         open_large.encoded = 0
         return dataset_of(toy, tmp_path, rows, SFT, *overrides, **{"max_length": 50} | options)
 
-    def counted(self, row):
+    def counted(self, row, folder):
         open_large.encoded += 1
-        return encode(self, row)
+        return encode(self, row, folder)
 
     for module, name in ((survey, "SMALL_ROWS"), (survey, "MEASURED_ROWS"), (cache, "MIN_ROWS")):
         monkeypatch.setattr(module, name, 20)

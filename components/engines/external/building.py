@@ -17,6 +17,7 @@ from pawl.components.engines.external.variables import child_variables
 from pawl.components.engines.external.weights import CheckpointFormat
 from pawl.components.engines.stopping import Decode
 from pawl.components.errors import InputError
+from pawl.components.images.sight import Sight
 from pawl.components.models.files import ModelFiles, find_files
 from pawl.components.models.hardware import choose_dtype
 from pawl.components.models.language_model import LanguageModel
@@ -36,6 +37,7 @@ def build_external_engine(
     blank: bool,
     gpus: Sequence[str] = (),
     threads: int = 1,
+    sight: Sight | None = None,
 ) -> ExternalEngine:
     """A `blank` one reads no weights and must be sent them. Any other reads the folder's, and ignores `fp8`.
 

@@ -28,6 +28,9 @@ class Replica:
     def indices(self, values: np.ndarray | Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self.device)
 
+    def shifts(self, token_ids: np.ndarray) -> np.ndarray:
+        return np.zeros_like(token_ids)
+
     def forward_row(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         self._anyone_runs(True)
         return self._run(token_ids, positions, attention)

@@ -1,0 +1,1 @@
+"""Images: reading and storing them, and the tokens that stand for them."""

@@ -19,7 +19,7 @@ _LEFT_OUT = {
     "vllm": (*_GPU_ONLY, "fastsafetensors", "instanttensor", "tokenspeed"),
     "sglang": (*_GPU_ONLY, "sgl-", "sglang-kernel", "timm", "tml", "modelscope", "py-spy", "outlines"),
 }
-_ADDED = {"vllm": ["triton==3.9.0"], "sglang": ["triton==3.9.0", "torchvision==0.28.0"]}  # Imported even on a CPU.
+_ADDED = ("triton==3.9.0", "torchvision==0.28.0")  # Imported even on a CPU.
 
 
 def install_engine(
@@ -38,7 +38,7 @@ def install_engine(
         _run(*pip, _CPU_TORCH)  # First and by exact version, so that no loose range picks the build.
         _run(*pip, "--no-deps", package)
         _run(*pip, "--no-warn-conflicts", _CPU_TORCH, *_cpu_requirements(engine, folder))
-        _run(*pip, "--no-deps", *_ADDED[engine])  # Last, as a CUDA build of torch would bring another Triton.
+        _run(*pip, "--no-deps", *_ADDED)  # Last, as a CUDA build of torch would bring another Triton.
         (folder / CPU_MARKER).touch()
     else:
         _run(*pip, package)

@@ -16,12 +16,13 @@ from pawl.components.recipe.load import load_recipe
 from pawl.pipelines import install_engine
 from tests.tiny import tiny_tokenizer
 
+ENVIRONMENTS = Path(os.environ.get("PAWL_TEST_ENGINES") or Path.home() / ".cache/pawl-test-engines")
 MAX_LENGTH = 96
 
 
 @functools.cache
 def engine_python(engine):
-    folder = Path(os.environ.get("PAWL_TEST_ENGINES") or Path.home() / ".cache/pawl-test-engines") / engine
+    folder = ENVIRONMENTS / engine
     return folder / "bin/python" if (folder / CPU_MARKER).exists() else install_engine(engine, cpu=True, path=folder)
 
 
@@ -37,11 +38,11 @@ def engine_recipe(folder, engine, **settings):
     )
 
 
-def started(folder, engine, blank=True, **settings):
+def started(folder, engine, blank=True, sight=None, **settings):
     recipe = engine_recipe(folder, engine, python=str(engine_python(engine)), **settings)
     files, decode = ModelFiles(str(folder), folder, None, True), tiny_tokenizer().decode
     return contextlib.closing(
-        build_external_engine(recipe, files, torch.device("cpu"), decode, max_length=MAX_LENGTH, blank=blank)
+        build_external_engine(recipe, files, torch.device("cpu"), decode, max_length=MAX_LENGTH * (2 if sight else 1), blank=blank, sight=sight)
     )
 
 

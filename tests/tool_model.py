@@ -47,6 +47,15 @@ LESSONS = {
         "no",
     ],
 }
+DOUBLE = """
+    def double(x: int) -> int:
+        "Twice x."
+        return 2 * x
+
+    def score(prompt, completion, row):
+        return 0
+"""
+WITH_TOOL = {"type": "python", "function": "OWN:score", "tools": ["OWN:double"]}
 
 
 def tool_tokenizer():

@@ -77,14 +77,14 @@ class VisionLanguageModel(LanguageModel):
     def _features(self, sha256: str) -> Tensor:
         encoded = self._encoded.get(sha256)
         if encoded is None or (torch.is_grad_enabled() and not encoded.had_gradients_on):
-            computed = self._encode(sha256)
+            computed = self.encode(sha256)
             if computed.requires_grad and self.division.lockstep is not None:
                 return computed  # FSDP2 has the tower's weights only during this microbatch's backward pass.
             features = computed.detach().requires_grad_(computed.requires_grad)
             encoded = self._encoded[sha256] = _Encoded(features, computed, torch.is_grad_enabled())
         return encoded.features
 
-    def _encode(self, sha256: str) -> Tensor:
+    def encode(self, sha256: str) -> Tensor:
         """One at a time, so that an image's features do not depend on which others are there."""
         assert self.sight is not None
         pixels = {name: tensor.to(self.device) for name, tensor in self.sight.pixels(sha256).items()}

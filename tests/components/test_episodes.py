@@ -20,7 +20,7 @@ from tests.runs import eventually, is_alive
 from tests.tiny import save_tiny_model, tiny_module
 from tests.tiny_vlm import plain_logprobs as plain_image_logprobs
 from tests.tiny_vlm import save_tiny_vlm
-from tests.tool_model import LESSONS, staged
+from tests.tool_model import DOUBLE, LESSONS, WITH_TOOL, staged
 
 CLASS = {"type": "episode", "episode": "OWN:Game"}
 ALONE = "algorithm.type=ppo"  # It needs no groups.
@@ -33,15 +33,6 @@ COUNTDOWN = """
             self.left -= 1
             return Step(f"left {self.left}", reward=0.5, done=not self.left)
 """
-DOUBLE = """
-    def double(x: int) -> int:
-        "Twice x."
-        return 2 * x
-
-    def score(prompt, completion, row):
-        return 0
-"""
-WITH_TOOL = {"type": "python", "function": "OWN:score", "tools": ["OWN:double"]}
 
 
 @pytest.mark.parametrize(

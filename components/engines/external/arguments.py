@@ -25,6 +25,7 @@ class Launch:
     blank: bool = False
     shares_gpu: bool = False
     trust_remote_code: bool = False
+    reads_images: bool = False
     drafter: str | None = None
     config_changes: dict[str, Any] = field(default_factory=dict)
 
@@ -56,6 +57,8 @@ def _vllm(settings: EngineSettings, launch: Launch) -> tuple[dict[str, Any], dic
         "enable_sleep_mode": launch.on_gpu,
         "disable_log_stats": settings.speculation is None,  # They are where it counts drafts.
     }
+    if launch.reads_images:  # Only as features, so it builds no tower.
+        fixed |= {"enable_mm_embeds": True, "limit_mm_per_prompt": {"image": 0, "video": 0}, "mm_processor_cache_gb": 0}
     if speculation := settings.speculation:
         config: dict[str, Any] = {"method": speculation.method, "num_speculative_tokens": speculation.tokens}
         if speculation.method == "ngram":

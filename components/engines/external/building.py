@@ -21,6 +21,8 @@ from pawl.components.images.sight import Sight
 from pawl.components.models.files import ModelFiles, find_files
 from pawl.components.models.hardware import choose_dtype
 from pawl.components.models.language_model import LanguageModel
+from pawl.components.models.vision_model import VisionLanguageModel
+from pawl.components.engines.external.tower import Tower
 from pawl.components.recipe.engine import EngineSettings
 from pawl.components.recipe.schema import Recipe
 
@@ -49,7 +51,7 @@ def build_external_engine(
     environment = find_environment(settings)
     _require_fitting_device(settings, device, environment.uses_stand_ins, blank)
     folder, dtype = files.local_folder(), choose_dtype(recipe.model.precision, device)
-    model = LanguageModel.blank(folder, recipe.model.trust_remote_code)
+    model = (VisionLanguageModel if sight else LanguageModel).blank(folder, recipe.model.trust_remote_code)
     _require_fitting_model(settings, model.module.config)
     weights = CheckpointFormat(model, dtype, device, settings.fp8 if blank else None)
     launch = Launch(
@@ -61,9 +63,15 @@ def build_external_engine(
         shares_gpu=blank and recipe.resources.colocate,
         trust_remote_code=recipe.model.trust_remote_code,
         drafter=_drafter_folder(settings),
+        reads_images=sight is not None,
         config_changes=_config_changes(folder, model, weights),
     )
     arguments = engine_arguments(settings, launch)
+    has_weights, tower = arguments["load_format"] != "dummy", None
+    if sight and isinstance(model, VisionLanguageModel):
+        tower = Tower(model, sight, dtype, device)
+        if has_weights:
+            tower.read(folder, model.blank(folder, recipe.model.trust_remote_code).module)
     threads = max(1, threads // settings.tensor_parallel)
     process = EngineProcess(
         _TITLES[settings.type],
@@ -75,8 +83,7 @@ def build_external_engine(
     process.start(arguments)
     # Ranks on other GPUs could open this one's memory only at the price of a context on it, or over peer access.
     staging = Staging(device if settings.tensor_parallel == 1 else torch.device("cpu"))
-    has_weights = arguments["load_format"] != "dummy"
-    return ExternalEngine(process, weights, staging, decode, settings.weight_bucket_mb << 20, has_weights)
+    return ExternalEngine(process, weights, staging, decode, settings.weight_bucket_mb << 20, has_weights, tower)
 
 
 def _require_fitting_device(settings: EngineSettings, device: torch.device, uses_stand_ins: bool, blank: bool) -> None:

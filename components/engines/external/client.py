@@ -15,6 +15,7 @@ from torch import Tensor
 from pawl.components.engines.base import Completion, Engine, Request, require_whole_version
 from pawl.components.engines.external.process import EngineProcess
 from pawl.components.engines.external.staging import Staging
+from pawl.components.engines.external.tower import Tower
 from pawl.components.engines.external.weights import CheckpointFormat
 from pawl.components.engines.stopping import Decode
 from pawl.components.engines.unfinished import Unfinished
@@ -26,11 +27,12 @@ from pawl.components.trainers.snapshot import in_buckets
 class _Sequence(Unfinished):
     sent_at: int = 0  # How many tokens it had when the child last got it.
 
-    def remainder(self) -> dict[str, Any]:
+    def remainder(self, tower: Tower | None) -> dict[str, Any]:
         request, sampling = self.request, self.request.sampling
-        self.sent_at = len(self.token_ids)
+        self.sent_at, prompt_ids = len(self.token_ids), [*map(int, request.prompt_ids), *self.token_ids]
         return {
-            "prompt_ids": [*map(int, request.prompt_ids), *self.token_ids],
+            "prompt_ids": prompt_ids,
+            **(tower.describe(prompt_ids, request.media) if tower and request.media else {}),
             "max_new_tokens": int(request.max_new_tokens) - len(self.token_ids),
             "stop_token_ids": sorted(map(int, request.stop_token_ids)),
             "seed": int(request.seed) % 2**63,
@@ -49,8 +51,9 @@ class ExternalEngine(Engine):
         decode: Decode,
         bucket_bytes: int,
         has_weights: bool,
+        tower: Tower | None = None,
     ) -> None:
-        self.process = process
+        self.process, self._tower = process, tower
         self._weights, self._staging, self._decode, self._bucket_bytes = weights, staging, decode, bucket_bytes
         self._has_weights, self._version = has_weights, 0
         self._loaded: set[str] | None = None  # During an update.
@@ -64,7 +67,7 @@ class ExternalEngine(Engine):
         return bool(self._unsent or self._running)
 
     def submit(self, requests: Mapping[Hashable, Request]) -> None:
-        self._unsent += [_Sequence(name, request) for name, request in requests.items()]
+        self._unsent += [_Sequence(name, self._tower.checked(x) if self._tower else x) for name, x in requests.items()]
 
     def step(self) -> dict[Hashable, Completion]:
         if not self.is_busy:
@@ -74,7 +77,7 @@ class ExternalEngine(Engine):
         joining = {next(self._tickets): sequence for sequence in self._unsent}
         self._running |= joining
         self._unsent = []
-        deltas, counts = self.process.call("step", {ticket: x.remainder() for ticket, x in joining.items()})
+        deltas, counts = self.process.call("step", {ticket: x.remainder(self._tower) for ticket, x in joining.items()})
         self._counts.update(counts)
         finished, cut_short = {}, []
         for ticket, token_ids, logprobs, has_ended in deltas:
@@ -105,7 +108,10 @@ class ExternalEngine(Engine):
             self._unsent, self._running = [*self._running.values(), *self._unsent], {}
             self.process.call("begin_update")
             self._loaded, self._has_weights = set(), False
-        for part in in_buckets(self._weights.convert(bucket), self._bucket_bytes):
+        if self._tower:
+            self._tower.load(bucket)
+        theirs = {name: x for name, x in bucket.items() if not (self._tower and name in self._tower.names)}
+        for part in in_buckets(self._weights.convert(theirs), self._bucket_bytes):
             self.process.call("load", self._staging.write(part))
         self._loaded |= bucket.keys()
 
@@ -115,12 +121,18 @@ class ExternalEngine(Engine):
             self._end_update()
         require_whole_version(version, missing)
         self._has_weights, self._version = True, version
+        if self._tower:
+            self._tower.forget()
 
     def sleep(self) -> None:
         self.process.call("sleep")
+        if self._tower:
+            self._tower.sleep()
 
     def wake(self) -> None:
         self.process.call("wake")
+        if self._tower:
+            self._tower.wake()
 
     def close(self) -> None:
         self.process.close()

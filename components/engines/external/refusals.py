@@ -38,9 +38,10 @@ _REFUSED = {
     ),
     _DRIVING: (
         "*tokenizer* worker_cls worker_extension_cls disable_log_stats stream_interval runner convert device_ids "
-        "enable_sleep_mode weight_transfer_config",
+        "enable_sleep_mode weight_transfer_config *mm_embeds limit_mm_* mm_processor_* language_model_only",
         "*tokenizer* device base_gpu_id gpu_id_step custom_weight_loader stream_interval incremental_streaming_output "
-        "enable_memory_saver enable_*weights_cpu_backup is_embedding server_args weight_cache_*",
+        "enable_memory_saver enable_*weights_cpu_backup is_embedding server_args weight_cache_* "
+        "enable_multimodal language_*only",
     ),
     _NETWORK: (
         "distributed_executor_backend nnodes node_rank master_* *_transfer_config *_events_config otlp_* "

@@ -1,4 +1,4 @@
-"""Reading a bucket of weights from the memory that Pawl has written it to."""
+"""Reading the tensors that Pawl sends: a bucket of weights, or an image's features."""
 
 import math
 import mmap
@@ -26,3 +26,7 @@ def read_bucket(bucket: dict[str, Any]) -> list[tuple[str, torch.Tensor]]:
     if memory.is_cuda:
         torch.cuda.synchronize()
     return tensors
+
+
+def read_features(image: dict[str, Any]) -> torch.Tensor:
+    return torch.frombuffer(bytearray(image["features"]), dtype=torch.float32).view(len(image["places"]), -1)

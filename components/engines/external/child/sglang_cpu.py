@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .cpu_kernels import dequantise, mix_experts
+from .cpu_kernels import dequantise, import_torchvision, mix_experts
 from .serving import serve
 from .sglang_driver import SglangDriver, run_scheduler
 
@@ -77,16 +77,6 @@ def run_cpu_scheduler(*arguments: Any, **named: Any) -> None:
     fp8.Fp8LinearMethod.apply, fp8.Fp8MoEMethod.apply = fp8_linear, fp8_experts
     fp8.Fp8Config.get_supported_act_dtypes = staticmethod(lambda: [torch.bfloat16, torch.float32])
     run_scheduler(*arguments, **named)
-
-
-def import_torchvision() -> None:
-    """SGLang imports it for other models. PyPI's build fails beside a CPU torch, on operators that it did not load."""
-    try:
-        import torchvision
-    except RuntimeError:
-        for name in ("nms", "qnms"):
-            torch.library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float threshold) -> Tensor")
-        import torchvision  # noqa: F401
 
 
 sys.meta_path.append(AbsentKernels())

@@ -24,6 +24,10 @@ class SglangDriver:
     def __init__(self, arguments: dict[str, Any], scheduler: Callable[..., None] = run_scheduler) -> None:
         from sglang.srt.entrypoints.engine import Engine
 
+        from .sglang_images import replace_processor
+
+        self._with_images: dict[str, dict[str, Any]] = {}
+        replace_processor(self._with_images)
         # Its ranks would meet at a TCP store, which listens on every interface.
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.gettempdir()}/ranks"
         Engine.run_scheduler_process_func = staticmethod(scheduler)
@@ -99,6 +103,8 @@ class SglangDriver:
         parameters = {name: request[name] for name in ("temperature", "top_p", "max_new_tokens", "stop_token_ids")}
         parameters |= {"top_k": request["top_k"] or -1, "sampling_seed": request["seed"]}
         is_certain = request["top_k"] == 1  # SGLang takes that for greedy, and reports logprobs from before it.
+        if "images" in request:
+            self._with_images[ticket] = request
         try:
             async for output in await self._engine.async_generate(
                 input_ids=request["prompt_ids"],
@@ -120,6 +126,7 @@ class SglangDriver:
                 self._news.put_nowait(error)
         finally:
             del self._streams[ticket]
+            self._with_images.pop(ticket, None)
 
 
 def _require(success: bool, message: str) -> None:

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from sglang.srt.layers.sampler import Sampler, register_sampler_backend, sampling_from_probs_torch
 from sglang.srt.managers.scheduler import run_scheduler_process
+from sglang.srt.models.registry import ModelRegistry
 from torch import Tensor
 
 from .buckets import read_bucket
+from .sglang_idefics import Idefics3Decoder
 
 _JOINED: dict[str, tuple[Any, ...]] = {f"{part}_proj": ("qkv_proj", part) for part in "qkv"}
 _JOINED |= {"gate_proj": ("gate_up_proj", 0), "up_proj": ("gate_up_proj", 1)}
@@ -62,4 +64,5 @@ def _load_scales(model: Any, name: str, scales: Tensor) -> None:
 
 def run(*arguments: Any, **named: Any) -> None:
     register_sampler_backend("pytorch", FilteringSampler)  # The name that its deterministic mode insists on.
+    ModelRegistry.models |= {f"{name}ForConditionalGeneration": Idefics3Decoder for name in ("Idefics3", "SmolVLM")}
     run_scheduler_process(*arguments, **named)

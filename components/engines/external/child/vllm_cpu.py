@@ -7,6 +7,10 @@ import os
 
 os.environ |= {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1"}  # Both are read on import.
 
+from .cpu_kernels import dequantise, import_torchvision, mix_experts
+
+import_torchvision()
+
 from typing import Any
 
 import numpy as np
@@ -23,7 +27,6 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import logprob, sampler
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 
-from .cpu_kernels import dequantise, mix_experts
 from .vllm_driver import main
 
 

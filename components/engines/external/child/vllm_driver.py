@@ -9,6 +9,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from .serving import Delta, serve
+from .vllm_images import prompt_with_images
 
 _counts: Counter[str] = Counter()
 
@@ -31,6 +32,8 @@ class VllmDriver:
     def step(self, joining: dict[str, dict[str, Any]]) -> tuple[list[Delta], dict[str, int]]:
         for ticket, request in joining.items():
             prompt = {"type": "token", "prompt_token_ids": request["prompt_ids"]}
+            if "images" in request:
+                prompt = prompt_with_images(request, self._engine.model_config)
             self._engine.add_request(ticket, prompt, self._parameters(request))
         deltas: list[Delta] = []
         while not deltas:
@@ -57,6 +60,7 @@ class VllmDriver:
 
     def end_update(self) -> None:
         self._engine.collective_rpc("pawl_end_update")
+        self._engine.reset_encoder_cache()
         if not self._engine.reset_prefix_cache():
             raise RuntimeError("its prefix cache could not be emptied after new weights")
 

@@ -1,0 +1,37 @@
+"""A prompt with images, as SGLang's own processor would leave it."""
+
+from typing import Any
+
+import torch
+from sglang.srt.managers import tokenizer_manager
+from sglang.srt.managers.req_types import Modality, MultimodalDataItem, MultimodalProcessorOutput
+
+from .buckets import read_features
+
+
+def replace_processor(requests: dict[str, dict[str, Any]]) -> None:
+    """Call it before the engine starts. `requests` will hold, by ticket, those with images that have yet to be sent."""
+
+    def create(self: Any, request: Any, text: Any, token_ids: Any, embeddings: Any, _: Any, *rest: Any) -> Any:
+        own = requests.pop(request.rid, None)
+        return usual(self, request, text, token_ids, embeddings, own and _inputs(own, self.model_config), *rest)
+
+    manager = tokenizer_manager.TokenizerManager
+    usual, manager._create_tokenized_object = manager._create_tokenized_object, create
+    for name in ("import_processors", "register_token_space_models", "get_processor_wrapper", "get_mm_processor"):
+        setattr(tokenizer_manager, name, lambda *_, **__: None)
+
+
+def _inputs(request: dict[str, Any], model: Any) -> Any:
+    token_ids, items = request["prompt_ids"], []
+    for image in request["images"]:
+        places, features = set(image["places"]), read_features(image).to(model.dtype)
+        firsts, lasts = ([x for x in image["places"] if x + step not in places] for step in (-1, 1))
+        offsets = list(zip(firsts, lasts, strict=True))
+        items.append(MultimodalDataItem(modality=Modality.IMAGE, offsets=offsets, precomputed_embeddings=features))
+        items[-1].set_identity(bytes.fromhex(image["sha256"]))
+    inputs = MultimodalProcessorOutput(mm_items=items, input_ids=token_ids, im_token_id=model.hf_config.image_token_id)
+    if "positions" in request:
+        inputs.mrope_positions = torch.tensor(request["positions"])
+        inputs.mrope_position_delta = (inputs.mrope_positions.max() + 1 - len(token_ids)).view(1, 1)
+    return inputs

@@ -1,0 +1,73 @@
+"""Rollouts through the real servers of NeMo Gym."""
+
+import pytest
+
+from pawl import pipelines
+from pawl.components.errors import InputError
+from tests.gym import gym_servers
+from tests.runs import free_port, read_lines, untimed_metrics
+from tests.tiny import write_rows
+from tests.tool_model import LESSONS, staged
+
+pytestmark = pytest.mark.gym
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOL = {"type": "function", "name": "get_weather", "description": "", "parameters": CITY, "strict": True}
+
+
+def row(agent):
+    request = {"input": [{"role": "user", "content": "gym"}], "tools": [TOOL]}
+    return {"responses_create_params": request, "agent_ref": {"type": "responses_api_agents", "name": agent}}
+
+
+@pytest.fixture(scope="module")
+def gym(tool_model, tmp_path_factory):
+    """The second row's agent is down."""
+    folder, port = tmp_path_factory.mktemp("gym"), free_port()
+    with gym_servers(folder, f"http://127.0.0.1:{port}/v1") as (url, processes):
+        recipe = {
+            "model": {"name": str(tool_model), "precision": "float32"},
+            "data": {"train": str(write_rows(folder / "rows.jsonl", [row("weather_agent"), row("dead")]))},
+            "environment": {"type": "nemo_gym", "agents": {"weather_agent": url, "dead": f"http://127.0.0.1:{free_port()}"}},
+            "rollout": {"prompts_per_step": 2, "samples_per_prompt": 2, "max_new_tokens": 40, "temperature": 0.3},
+            "resources": {"gpus_per_node": 0},
+        }
+        recipe["rollout"]["endpoint"] = {"port": port}
+        yield recipe, processes
+
+
+def test_rows_go_to_their_agents_and_come_back_with_the_sampled_ids(gym):
+    with staged(gym[0]) as stage:
+        played, _, dead, _ = stage.play()
+    calls, result, answer = LESSONS["gym"]
+    assert (played.grade.error, played.grade.reward, played.episode.tool_calls, played.restarts) == (None, 1, 1, ())
+    assert stage.trained_text(played) == f"{calls}</s>{answer}</s>" and result in stage.decode(played.token_ids)
+    stage.assert_sampled_as_stored([played])
+    assert "/run does not answer" in dead.grade.error
+
+
+@pytest.mark.usefixtures("prefect_server", "cluster")
+def test_a_run_trains_on_the_rollouts_and_counts_the_failures(gym, tmp_path):
+    pipelines.train(gym[0], "train.steps=2", "algorithm.kl_coef=0.1", "logging.register=false", run_dir=tmp_path)
+    for step in untimed_metrics(tmp_path)[-2:]:
+        assert (step["train/reward"], step["train/grader_errors"], step["train/computed_samples"]) == (1, 2, 2)
+        assert step["train/token_mult_prob_error"] < 1.001
+    assert sum("does not answer" in str(line) for line in read_lines(tmp_path / "rollouts/step-000002.jsonl")) == 2
+
+
+def test_an_unknown_agent_is_named_with_its_row(gym, tmp_path):
+    with pytest.raises(InputError, match=r"line 1: its agent_ref\.name is 'other'"):
+        pipelines.check(gym[0], f"data.train={write_rows(tmp_path / 'rows.jsonl', [row('other')])}")
+
+
+def test_an_error_reply_is_a_failure_with_its_message(gym, tmp_path):
+    bad = row("weather_agent")
+    bad["responses_create_params"]["tools"] = 7
+    with staged(gym[0], f"data.train={write_rows(tmp_path / 'rows.jsonl', [bad])}") as stage:
+        assert all("answered 422" in x.grade.error and "tools" in x.grade.error for x in stage.play())
+
+
+def test_a_dead_resources_server_is_a_failure(gym):
+    recipe, processes = gym
+    processes["weather"].kill()
+    with staged(recipe, "rollout.episodes.timeout=5", "rollout.episodes.retries=0") as stage:
+        assert all(sample.grade.error for sample in stage.play(range(1)))

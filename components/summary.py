@@ -108,6 +108,7 @@ def rollout_row(group: Group, sample: Sample) -> Row:
         "finish_reason": sample.finish_reason,
         "prompt_length": int(sample.loss_mask.argmax()),
         "token_ids": sample.token_ids.tolist(),
+        **({"media": list(sample.media)} if sample.media else {}),
     } | _episode_row(sample)
 
 

@@ -42,7 +42,15 @@ def started(folder, engine, blank=True, sight=None, **settings):
     recipe = engine_recipe(folder, engine, python=str(engine_python(engine)), **settings)
     files, decode = ModelFiles(str(folder), folder, None, True), tiny_tokenizer().decode
     return contextlib.closing(
-        build_external_engine(recipe, files, torch.device("cpu"), decode, max_length=MAX_LENGTH * (2 if sight else 1), blank=blank, sight=sight)
+        build_external_engine(
+            recipe,
+            files,
+            torch.device("cpu"),
+            decode,
+            max_length=MAX_LENGTH * (2 if sight else 1),
+            blank=blank,
+            sight=sight,
+        )
     )
 
 

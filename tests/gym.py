@@ -43,7 +43,9 @@ def gym_servers(folder, policy_url):
         for name, (kind, module, _) in servers.items():
             variables = os.environ | {"NEMO_GYM_CONFIG_PATH": name, "NEMO_GYM_CONFIG_DICT": json.dumps(config)}
             command = [gym_python(), "-m", f"{kind}.{module}.app"]
-            processes[name] = stack.enter_context(background(command, folder / f"{name}.log", env=variables, cwd=folder))
+            processes[name] = stack.enter_context(
+                background(command, folder / f"{name}.log", env=variables, cwd=folder)
+            )
         for name, process in processes.items():
             eventually(lambda name=name, process=process: listens(ports[name]) or process.poll() is not None)
             assert process.poll() is None, (folder / f"{name}.log").read_text()

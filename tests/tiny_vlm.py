@@ -46,11 +46,13 @@ _QWEN |= {"vision_start_token_id": IMAGE_ID + 5, "vision_end_token_id": IMAGE_ID
 FAMILIES = {
     "idefics3": _IDEFICS,
     "smolvlm": _IDEFICS,
-    "qwen2_vl": _QWEN | {"vision_config": _VIT | {"embed_dim": 32, "hidden_size": 32}, "tie_word_embeddings": True},
+    "qwen2_vl": _QWEN
+    | {"vision_config": _VIT | {"in_chans": 3, "embed_dim": 32, "hidden_size": 32}, "tie_word_embeddings": True},
     "qwen2_5_vl": _QWEN | {"vision_config": _LATER_VIT | {"window_size": 16, "fullatt_block_indexes": [1]}},
     "qwen3_vl": _QWEN
     | {
-        "text_config": _TEXT | {"head_dim": 16, "rope_parameters": _ROPE | {"mrope_section": [4, 2, 2]}},
+        "text_config": _TEXT
+        | {"head_dim": 16, "rope_parameters": _ROPE | {"mrope_section": [4, 2, 2], "mrope_interleaved": True}},
         "vision_config": _LATER_VIT | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
     },
 }

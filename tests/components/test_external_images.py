@@ -38,7 +38,9 @@ def test_the_tower_too_is_read_from_the_models_files(engine_type, viewer):
 
 def test_tool_calls_keep_their_sampled_ids(engine_type, playing, tool_model):
     engine = {"type": engine_type, "python": str(engine_python(engine_type))}
-    recipe = playing(DOUBLE, WITH_TOOL, [{"prompt": "one"}], tool_model, max_new_tokens=40, temperature=0.3, engine=engine)
+    recipe = playing(
+        DOUBLE, WITH_TOOL, [{"prompt": "one"}], tool_model, max_new_tokens=40, temperature=0.3, engine=engine
+    )
     with staged(recipe, "model.max_length=96") as stage:
         samples = stage.play()
     stage.assert_sampled_as_stored(samples)

@@ -29,7 +29,7 @@ def test_an_example_of_the_manual_plays(name, turns, reward, tool_model, tmp_pat
     monkeypatch.chdir(tmp_path)
     for file, text in FILES.items():
         Path(file).write_text(text)
-    sample = played(f"{name}.yaml", tool_model)[0]
+    sample = played(Path(f"{name}.yaml"), tool_model)[0]
     assert (sample.episode.turns, sample.grade.reward, sample.restarts) == (turns, reward, ())
 
 

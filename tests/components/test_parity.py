@@ -116,7 +116,7 @@ def alone(case):
 def compare(ranks, record_property):
     def compare(size, case, **options):
         got = ranks(size).run(train, case, (0, 1, 2))[0]
-        record_property("difference", assert_same(got, alone(replace(case, layout="")), **options))
+        record_property("difference", float(assert_same(got, alone(replace(case, layout="")), **options)))
 
     return compare
 

@@ -9,7 +9,16 @@ from transformers import AutoModelForImageTextToText
 from pawl import pipelines
 from pawl.components.errors import PawlError
 from tests.external_engines import engine_python
-from tests.runs import PAWL, assert_same_run, descendants, eventually, is_alive, read_lines, untimed_metrics, write_recipe
+from tests.runs import (
+    PAWL,
+    assert_same_run,
+    descendants,
+    eventually,
+    is_alive,
+    read_lines,
+    untimed_metrics,
+    write_recipe,
+)
 from tests.tiny_vlm import picture_recipe
 
 pytestmark = pytest.mark.usefixtures("prefect_server", "cluster")
@@ -131,7 +140,10 @@ def test_a_run_with_images_that_loses_its_trainer_equals_an_unbroken_one(tmp_pat
         if getattr(event, "step", None) == 3:
             descendants(psutil.Process(), "ray::PawlTrainer")[-1].kill()
 
-    recipe, settings = picture_recipe(tmp_path, family), (*settings, "algorithm.kl_coef=0.1", "checkpoint.every=2", QUIET)
+    recipe, settings = (
+        picture_recipe(tmp_path, family),
+        (*settings, "algorithm.kl_coef=0.1", "checkpoint.every=2", QUIET),
+    )
     pipelines.train(recipe, *settings, run_dir=tmp_path / "unbroken")
     pipelines.train(recipe, *settings, run_dir=tmp_path / "run", listener=listener)
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
@@ -157,4 +169,4 @@ def test_sft_learns_what_only_the_image_tells(tmp_path):
     offline = {name: recipe[name] for name in ("model", "data", "resources")} | {"algorithm": {"type": "sft"}}
     pipelines.train(offline, "train={steps: 20, batch_size: 6, optimizer: {lr: 0.01}}", QUIET, run_dir=tmp_path / "run")
     figures = pipelines.evaluate(recipe, model=tmp_path / "run")
-    assert figures["accuracy"] == pytest.approx(1 / 3)  # The reward of one right digit.
+    assert figures["validation/accuracy"] == pytest.approx(1 / 3)  # The reward of one right digit.

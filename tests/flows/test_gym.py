@@ -27,7 +27,10 @@ def gym(tool_model, tmp_path_factory):
         recipe = {
             "model": {"name": str(tool_model), "precision": "float32"},
             "data": {"train": str(write_rows(folder / "rows.jsonl", [row("weather_agent"), row("dead")]))},
-            "environment": {"type": "nemo_gym", "agents": {"weather_agent": url, "dead": f"http://127.0.0.1:{free_port()}"}},
+            "environment": {
+                "type": "nemo_gym",
+                "agents": {"weather_agent": url, "dead": f"http://127.0.0.1:{free_port()}"},
+            },
             "rollout": {"prompts_per_step": 2, "samples_per_prompt": 2, "max_new_tokens": 40, "temperature": 0.3},
             "resources": {"gpus_per_node": 0},
         }

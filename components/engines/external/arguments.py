@@ -33,7 +33,8 @@ class Launch:
 def engine_arguments(settings: EngineSettings, launch: Launch) -> dict[str, Any]:
     """The user's options replace defaults, and never what Pawl depends on."""
     defaults, fixed = (_vllm if settings.type == "vllm" else _sglang)(settings, launch)
-    fixed |= {"dtype": launch.dtype, "trust_remote_code": launch.trust_remote_code, "skip_tokenizer_init": True}
+    fixed |= {"dtype": launch.dtype, "trust_remote_code": launch.trust_remote_code}
+    fixed["skip_tokenizer_init"] = not (launch.reads_images and settings.type == "vllm")  # It would not start.
     return defaults | {"load_format": "dummy" if launch.blank else "auto"} | settings.options | fixed
 
 

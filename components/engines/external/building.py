@@ -13,6 +13,7 @@ from pawl.components.engines.external.environment import find_environment
 from pawl.components.engines.external.process import EngineProcess
 from pawl.components.engines.external.refusals import external_conflicts
 from pawl.components.engines.external.staging import Staging
+from pawl.components.engines.external.tower import Tower
 from pawl.components.engines.external.variables import child_variables
 from pawl.components.engines.external.weights import CheckpointFormat
 from pawl.components.engines.stopping import Decode
@@ -22,7 +23,6 @@ from pawl.components.models.files import ModelFiles, find_files
 from pawl.components.models.hardware import choose_dtype
 from pawl.components.models.language_model import LanguageModel
 from pawl.components.models.vision_model import VisionLanguageModel
-from pawl.components.engines.external.tower import Tower
 from pawl.components.recipe.engine import EngineSettings
 from pawl.components.recipe.schema import Recipe
 

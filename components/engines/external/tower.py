@@ -29,7 +29,9 @@ class Tower:
         self.names = {name for name in model.slots if model.part_of(name) != "language"}
         for name in self.names:
             slot = model.slots[name]
-            setattr(slot.owner, slot.attribute, torch.nn.Parameter(torch.zeros_like(slot.tensor, dtype=dtype, device="cpu")))
+            setattr(
+                slot.owner, slot.attribute, torch.nn.Parameter(torch.zeros_like(slot.tensor, dtype=dtype, device="cpu"))
+            )
         self._features: OrderedDict[str, bytes] = OrderedDict()
         self.wake()
 
@@ -62,7 +64,8 @@ class Tower:
         images = [
             {
                 "sha256": shown.sha256,
-                "places": shown.where.tolist(),
+                "starts": shown.where[:: shown.footprint.length].tolist(),
+                "length": shown.footprint.length,
                 "grid": shown.footprint.grid if sight.format.has_axes else None,
                 "features": self._features_of(shown.sha256),
             }

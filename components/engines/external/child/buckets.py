@@ -29,4 +29,6 @@ def read_bucket(bucket: dict[str, Any]) -> list[tuple[str, torch.Tensor]]:
 
 
 def read_features(image: dict[str, Any]) -> torch.Tensor:
-    return torch.frombuffer(bytearray(image["features"]), dtype=torch.float32).view(len(image["places"]), -1)
+    """[run, token, feature]"""
+    features = torch.frombuffer(bytearray(image["features"]), dtype=torch.float32)
+    return features.view(len(image["starts"]), image["length"], -1)

@@ -18,13 +18,3 @@ def mix_experts(x: Tensor, gate_up: Tensor, down: Tensor, shares: Tensor, expert
         gate, up = linear(x[rows], gate_up[expert]).chunk(2, -1)
         output.index_add_(0, rows, (linear(silu(gate) * up, down[expert]) * shares[rows, places, None]).to(x.dtype))
     return output
-
-
-def import_torchvision() -> None:
-    """The engines import it with their models. PyPI's build fails beside a CPU torch, on operators that it did not load."""
-    try:
-        import torchvision
-    except RuntimeError:
-        for name in ("nms", "qnms"):
-            torch.library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float threshold) -> Tensor")
-        import torchvision  # noqa: F401

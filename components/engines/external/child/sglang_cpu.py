@@ -17,7 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .cpu_kernels import dequantise, import_torchvision, mix_experts
+from . import cpu_torchvision  # noqa: F401
+from .cpu_kernels import dequantise, mix_experts
 from .serving import serve
 from .sglang_driver import SglangDriver, run_scheduler
 
@@ -81,7 +82,6 @@ def run_cpu_scheduler(*arguments: Any, **named: Any) -> None:
 
 sys.meta_path.append(AbsentKernels())
 vars(torch.cpu)["_is_amx_tile_supported"] = lambda: False  # Or SGLang would call kernels for AMX.
-import_torchvision()
 
 if __name__ == "__main__":
     serve(partial(SglangDriver, scheduler=run_cpu_scheduler))

@@ -25,9 +25,8 @@ def replace_processor(requests: dict[str, dict[str, Any]]) -> None:
 def _inputs(request: dict[str, Any], model: Any) -> Any:
     token_ids, items = request["prompt_ids"], []
     for image in request["images"]:
-        places, features = set(image["places"]), read_features(image).to(model.dtype)
-        firsts, lasts = ([x for x in image["places"] if x + step not in places] for step in (-1, 1))
-        offsets = list(zip(firsts, lasts, strict=True))
+        features = read_features(image).flatten(0, 1).to(model.dtype)
+        offsets = [(start, start + image["length"] - 1) for start in image["starts"]]
         items.append(MultimodalDataItem(modality=Modality.IMAGE, offsets=offsets, precomputed_embeddings=features))
         items[-1].set_identity(bytes.fromhex(image["sha256"]))
     inputs = MultimodalProcessorOutput(mm_items=items, input_ids=token_ids, im_token_id=model.hf_config.image_token_id)

@@ -7,10 +7,9 @@ import os
 
 os.environ |= {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1"}  # Both are read on import.
 
-from .cpu_kernels import dequantise, import_torchvision, mix_experts
+from . import cpu_torchvision  # noqa: F401
 
-import_torchvision()
-
+# isort: split
 from typing import Any
 
 import numpy as np
@@ -23,10 +22,12 @@ from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.models import registry
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import logprob, sampler
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 
+from .cpu_kernels import dequantise, mix_experts
 from .vllm_driver import main
 
 
@@ -113,10 +114,12 @@ def hasten_interpreter() -> None:
 
 
 hasten_interpreter()
+registry._run_in_subprocess = lambda inspect: inspect()  # A fresh process could not import torchvision.
 vars(torch.cpu)["_is_amx_tile_supported"] = lambda: False  # Or vLLM would choose kernels for AMX.
 vars(torch.ops._C).update(
     init_cpu_memory_env=lambda nodes: None,
     convert_weight_packed=lambda weight: weight.data,
+    gelu_quick=None,  # Qwen2-VL's tower asks for it as it is built, and never runs.
     fp8_scaled_mm_cpu=fp8_linear,
 )
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None

@@ -10,22 +10,22 @@ from .buckets import read_features
 
 
 def prompt_with_images(request: dict[str, Any], model: Any) -> Any:
-    """`model` is vLLM's configuration of it."""
+    """`model` is vLLM's configuration. Each run of an image is an item, since Idefics3's must all be of one size."""
     images = request["images"]
-    data: dict[str, Any] = {"image_embeds": [read_features(image).to(model.dtype) for image in images]}
+    runs = [run for image in images for run in read_features(image).to(model.dtype)]
     if images[0]["grid"]:
-        merged = model.hf_config.vision_config.spatial_merge_size
-        data["image_grid_thw"] = torch.tensor([[1, *(side * merged for side in image["grid"])] for image in images])
-    fields = {name: MultiModalFieldConfig.batched("image", keep_on_cpu=name == "image_grid_thw") for name in data}
+        merged, sizes = model.hf_config.vision_config.spatial_merge_size, torch.tensor(list(map(len, runs)))
+        grids = torch.tensor([[1, *(side * merged for side in image["grid"])] for image in images])
+        data = {"image_embeds": torch.cat(runs), "image_grid_thw": grids}
+        fields = {
+            "image_embeds": MultiModalFieldConfig.flat_from_sizes("image", sizes),
+            "image_grid_thw": MultiModalFieldConfig.batched("image", keep_on_cpu=True),
+        }
+    else:
+        data, fields = {"image_embeds": torch.stack(runs)}, {"image_embeds": MultiModalFieldConfig.batched("image")}
     return mm_input(
         request["prompt_ids"],
         MultiModalKwargsItems.from_hf_inputs(data, fields),
-        {"image": [image["sha256"] for image in images]},
-        {"image": [_range(image["places"]) for image in images]},
+        {"image": [f"{x['sha256']}-{run}" for x in images for run in range(len(x["starts"]))]},
+        {"image": [PlaceholderRange(start, x["length"]) for x in images for start in x["starts"]]},
     )
-
-
-def _range(places: list[int]) -> Any:
-    span = torch.arange(places[0], places[-1] + 1)
-    is_embed = torch.isin(span, torch.tensor(places)) if len(span) > len(places) else None
-    return PlaceholderRange(places[0], len(span), is_embed)

@@ -125,7 +125,7 @@ class Director:
         elif isinstance(message, Ending):
             self._end(live, message)
         else:
-            live.process.pid = message
+            live.process.adopt(message)
 
     def _ask(self, episode: Episode, ask: Ask, answer: Callable[[Reply | Exception], None]) -> None:
         try:

@@ -7,9 +7,11 @@ import socket
 import subprocess
 import sys
 from multiprocessing.connection import Connection
+from typing import Any
 
 from pawl.components.episodes.exchange import Assignment
 from pawl.components.errors import InputError, PawlError
+from pawl.components.lifeline import lifeline
 from pawl.components.recipe.data_rules import episodic_environments
 from pawl.components.recipe.schema import Recipe
 from pawl.components.storage.files import digest_of
@@ -21,7 +23,12 @@ _TRIES = 3  # A process may be killed from outside.
 class EpisodeProcess:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self.pid: int | None = None  # Its first message.
+        self._pid: int | None = None
+        self._lifeline: list[Any] = []
+
+    def adopt(self, pid: int) -> None:
+        """Its first message. From then on it dies with this process, even if the nursery is killed at the same time."""
+        self._pid, self._lifeline = pid, lifeline(pid)
 
     def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # Its death shows when the connection is read.
@@ -29,10 +36,11 @@ class EpisodeProcess:
 
     def end(self) -> None:
         """With whatever it has started."""
-        if self.pid is not None and not self.connection.closed:
+        if self._pid is not None and not self.connection.closed:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
-        self.connection.close()
+                os.killpg(self._pid, signal.SIGKILL)
+        for end in (self.connection, *self._lifeline):
+            end.close()
 
 
 class Nursery:

@@ -1,7 +1,6 @@
 """An engine's processes: starting them, calling the first, and making sure that all of them end."""
 
 import contextlib
-import fcntl
 import os
 import pickle
 import re
@@ -17,6 +16,7 @@ from typing import Any
 
 from pawl.components.engines.external.arguments import CHILD_PACKAGE
 from pawl.components.errors import InputError, OutOfMemoryError, PawlError, WorkerLostError
+from pawl.components.lifeline import lifeline
 
 _START_SECONDS = 3600  # Loading a large model and compiling its kernels show no progress.
 _CLOSE_SECONDS = 5
@@ -45,7 +45,7 @@ class EngineProcess:
                 stderr=log,
                 process_group=0,
             )
-        self._lifeline = _lifeline(self.pid)
+        self._lifeline = lifeline(self.pid)
         # A stopped child takes no more than the socket's buffer, and sending would then block for ever.
         for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
             ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(timeout) + 1, 0))
@@ -113,17 +113,3 @@ class EngineProcess:
         for end in self._lifeline:
             end.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
-
-
-def _lifeline(group: int) -> list[Any]:
-    """A pipe that kills a process group when it is closed, as it is when this process dies.
-
-    Linux signals the owner of one end when the other closes. That needs no thread in the child, which may be stopped
-    or stuck in a kernel, and it reaches every descendant.
-    """
-    ends = [os.fdopen(end, mode, buffering=0) for end, mode in zip(os.pipe(), ("rb", "wb"), strict=True)]
-    for end in ends:
-        fcntl.fcntl(end, fcntl.F_SETOWN, -group)
-        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
-    return ends

@@ -42,6 +42,8 @@ def install_engine(
         (folder / CPU_MARKER).touch()
     else:
         _run(*pip, package)
+    if engine == "vllm":
+        _run(*pip, "num2words")  # It loads SmolVLM's processor, which needs this.
     return python
 
 

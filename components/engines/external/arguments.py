@@ -60,6 +60,7 @@ def _vllm(settings: EngineSettings, launch: Launch) -> tuple[dict[str, Any], dic
     }
     if launch.reads_images:  # Only as features, so it builds no tower.
         fixed |= {"enable_mm_embeds": True, "limit_mm_per_prompt": {"image": 0, "video": 0}, "mm_processor_cache_gb": 0}
+        fixed["worker_extension_cls"] = f"{CHILD_PACKAGE}.vllm_vision_worker.WeightReceiver"
     if speculation := settings.speculation:
         config: dict[str, Any] = {"method": speculation.method, "num_speculative_tokens": speculation.tokens}
         if speculation.method == "ngram":

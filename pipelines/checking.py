@@ -98,8 +98,12 @@ def checked_inputs(recipe: Recipe) -> Inputs:
     engine = recipe.rollout.engine
     if engine.python and _runs_here() and not shutil.which(engine.python):
         raise InputError(f"rollout.engine.python: {engine.python} is not a program")
-    if engine.is_external and _runs_here():
-        require_engine(engine)
+    if engine.is_external:
+        from pawl.components.engines.external.building import require_fitting_model
+
+        require_fitting_model(recipe, inputs.model.files.local_folder(), inputs.sight)
+        if _runs_here():
+            require_engine(engine)
     return inputs
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from pawl import pipelines
 from pawl.cli.main import main
 from pawl.components.engines.external.arguments import Launch, engine_arguments
 from pawl.components.engines.external.child.buckets import read_bucket
@@ -21,6 +22,7 @@ from pawl.components.errors import InputError
 from pawl.components.recipe.engine import EngineSettings, Fp8Settings, SpeculationSettings
 from pawl.components.recipe.schema import ValidationSettings
 from tests.external_engines import assert_gone, family_of
+from tests.tiny import save_tiny_model
 
 LAUNCH = Launch(folder="model", dtype="bfloat16", max_length=100, on_gpu=True, blank=True, drafter="drafter")
 
@@ -122,3 +124,11 @@ def test_stopped_descendants_end_when_their_parent_is_killed(tmp_path):
         parent.kill()
     assert len(processes) == 2
     assert_gone(processes)
+
+
+def test_a_model_that_the_engine_cannot_take_is_refused_by_the_check(toy, tmp_path):
+    with pytest.raises(InputError, match="128"):
+        pipelines.check(toy, "rollout.engine={type: vllm, fp8: {}}")
+    model = save_tiny_model(tmp_path, "qwen3_moe", mlp_only_layers=[0])
+    with pytest.raises(InputError, match="dense layers"):
+        pipelines.check(toy, "rollout.engine.type=sglang", f"model.name={model}")

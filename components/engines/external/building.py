@@ -51,8 +51,7 @@ def build_external_engine(
     environment = find_environment(settings)
     _require_fitting_device(settings, device, environment.uses_stand_ins, blank)
     folder, dtype = files.local_folder(), choose_dtype(recipe.model.precision, device)
-    model = (VisionLanguageModel if sight else LanguageModel).blank(folder, recipe.model.trust_remote_code)
-    _require_fitting_model(settings, model.module.config)
+    model = _fitting_model(recipe, folder, sight)
     weights = CheckpointFormat(model, dtype, device, settings.fp8 if blank else None)
     launch = Launch(
         folder=str(folder),
@@ -86,6 +85,13 @@ def build_external_engine(
     return ExternalEngine(process, weights, staging, decode, settings.weight_bucket_mb << 20, has_weights, tower)
 
 
+def require_fitting_model(recipe: Recipe, folder: Path, sight: Sight | None) -> None:
+    """Refuse what only building the engine would, such as a layer that FP8 cannot divide into blocks."""
+    CheckpointFormat(
+        _fitting_model(recipe, folder, sight), torch.float32, torch.device("cpu"), recipe.rollout.engine.fp8
+    )
+
+
 def _require_fitting_device(settings: EngineSettings, device: torch.device, uses_stand_ins: bool, blank: bool) -> None:
     on_gpu, is_sglang = device.type == "cuda", settings.type == "sglang"
     if on_gpu and uses_stand_ins:
@@ -108,11 +114,14 @@ def _require_fitting_device(settings: EngineSettings, device: torch.device, uses
         )
 
 
-def _require_fitting_model(settings: EngineSettings, config: Any) -> None:
-    """For what the engine would get wrong without an error."""
-    is_sglang_moe = settings.type == "sglang" and config.model_type == "qwen3_moe"
+def _fitting_model(recipe: Recipe, folder: Path, sight: Sight | None) -> LanguageModel:
+    """On the meta device. Refuses what the engine would get wrong without an error."""
+    model = (VisionLanguageModel if sight else LanguageModel).blank(folder, recipe.model.trust_remote_code)
+    config = model.module.config
+    is_sglang_moe = recipe.rollout.engine.type == "sglang" and config.model_type == "qwen3_moe"
     if is_sglang_moe and (config.mlp_only_layers or config.decoder_sparse_step != 1):
         raise InputError("rollout.engine.type: SGLang takes a Qwen3-MoE's dense layers for experts. Use vllm.")
+    return model
 
 
 def _drafter_folder(settings: EngineSettings) -> str | None:

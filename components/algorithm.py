@@ -14,6 +14,7 @@ from pawl.components.losses.likelihood import LikelihoodLoss
 from pawl.components.losses.preference import DpoLoss, RewardModelLoss
 from pawl.components.losses.value import JointLoss, ValueLoss
 from pawl.components.recipe.algorithms import DpoSettings, GrpoSettings, PpoSettings, RewardModelSettings, SftSettings
+from pawl.components.recipe.data_rules import most_sampled_tokens
 from pawl.components.recipe.schema import Recipe
 from pawl.components.records import (
     OLD_LOGPROBS,
@@ -59,10 +60,10 @@ def build_algorithm(recipe: Recipe) -> Algorithm:
             return Algorithm(RewardModelLoss(settings.loss.function), prepare=_scored_at_the_end)
     in_loss, rollout, critic = settings.kl.applied_to == "loss", recipe.rollout, recipe.critic
     return Algorithm(
-        ClippedLoss(settings.loss, settings.kl_coef * in_loss, settings.kl, rollout.max_new_tokens),
+        ClippedLoss(settings.loss, settings.kl_coef * in_loss, settings.kl, most_sampled_tokens(recipe)),
         _on_policy_queries(settings, recipe),
         rollout.sampling,
-        partial(estimate, settings, rollout.max_new_tokens),
+        partial(estimate, settings, most_sampled_tokens(recipe)),
         ValueLoss(critic.loss_coef, critic.clip) if critic else None,
     )
 

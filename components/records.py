@@ -32,7 +32,7 @@ class Prompt:
     row: Row
     token_ids: tuple[int, ...]
     source: str = "train"  # Its dataset's place in the recipe's `data`: `train`, `validation`, `train.1`...
-    opening: dict[str, Any] | None = None  # For episodes: the `messages` and `tools` that they begin with.
+    opening: dict[str, Any] | None = None  # For episodes: the `messages` that they begin with.
     media: tuple[str, ...] = ()  # The hashes of its images, in order.
 
 

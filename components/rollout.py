@@ -95,6 +95,12 @@ class Rollouts:
         self.engine.commit_weights(version)
         if self._director:
             self._director.version = version
+            self._director.drop_caches()
+
+    def sleep(self) -> None:
+        if self._director:
+            self._director.drop_caches()
+        self.engine.sleep()
 
 
 def roll_out(

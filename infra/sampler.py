@@ -77,6 +77,8 @@ class Sampler:
 
     def settle(self) -> None:
         """Before a new attempt: let the living replicas finish, and forget what has failed."""
+        if self._failure and self._settings.endpoint:  # Their episodes may be waiting for the one that is gone.
+            self._is_paused = True
         self._wait_for_calls()
         if self._due:  # It was paused, and these are in the middle of something.
             self._engines.stop()

@@ -102,13 +102,13 @@ class RowEncoder:
         return Encoded(written, tuple(sequences), lengths, fit, pictures)
 
     def opening(self, row: Row, encoded: Encoded) -> dict[str, Any] | None:
-        """The `messages` and `tools` that the row's episodes begin with. None if it has a single turn."""
+        """The `messages` that the row's episodes begin with. None if it has a single turn."""
         if not self.recipe.on_policy or not is_episodic(self.environment):
             return None
         conversation = framed(encoded.conversations[0], self.source)
         is_given = has_prompt(row, self._columns)
         messages = [message for message in conversation.messages if is_given or message["role"] == "system"]
-        return {"messages": messages, "tools": conversation.tools or []}
+        return {"messages": messages}
 
     def tokens(self, conversation: Conversation) -> Tokens:
         if self.kind == "task":  # Only the episode knows what the model will read.

@@ -40,7 +40,12 @@ class Chat:
         if ask.tools:
             _ = self.call_format
         messages = stored_messages(ask.messages, self._renderer.sight, allow_paths=not ask.is_remote)
-        return replace(ask, messages=list(map(_with_parsed_arguments, messages)))
+        messages = list(map(_with_parsed_arguments, messages))
+        try:  # They will be tokenised and stored.
+            json.dumps(messages, ensure_ascii=False, sort_keys=True).encode()
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"a message may hold only text and JSON values ({error})") from None
+        return replace(ask, messages=messages)
 
     def require_ids(self, ids: object, name: str) -> None:
         if not isinstance(ids, list) or not ids or not all(type(x) is int and 0 <= x < self._vocab_size for x in ids):

@@ -70,7 +70,7 @@ class Director:
         if self._server:
             for call in self._server.inbox.take_calls():
                 if live := self._live.get(call.secret):
-                    self._ask(live.episode, call.ask, call.answer)
+                    self._ask(live.episode, call.ask, call.answer, call.is_wanted)
                 else:
                     call.answer(LookupError("This episode has ended, or there is none with this URL."))
             for order in self._server.inbox.take_orders() if serves else ():
@@ -89,6 +89,11 @@ class Director:
         finished, self._finished = self._finished, {}
         return finished
 
+    def drop_caches(self) -> None:
+        """Those of the endpoint's conversations, whose end nothing shows."""
+        if self._server:
+            self._server.api.drop_caches()
+
     def close(self) -> None:
         for live in self._live.values():
             live.process.end()
@@ -103,7 +108,6 @@ class Director:
             source=prompt.source,
             row=prompt.row,
             messages=prompt.opening["messages"],
-            tools=prompt.opening["tools"],
             seed=derive_seed(spec.seed, prompt.draw, "environment"),  # The samples of a group face the same luck.
             sampling=spec.sampling,
             max_new_tokens=spec.max_new_tokens,
@@ -121,20 +125,28 @@ class Director:
         except Exception as error:  # Such as an object of a class that only the user's process knows.
             message = Ending(Grade(error=f"a message holds what is not plain data ({error})"))
         if isinstance(message, Ask):
-            self._ask(live.episode, message, partial(_tell, live.process))
+            self._ask(live.episode, message, partial(_tell, live.process), lambda: True)
         elif isinstance(message, Ending):
             self._end(live, message)
         else:
             live.process.adopt(message)
 
-    def _ask(self, episode: Episode, ask: Ask, answer: Callable[[Reply | Exception], None]) -> None:
+    def _ask(
+        self, episode: Episode, ask: Ask, answer: Callable[[Reply | Exception], None], is_wanted: Callable[[], bool]
+    ) -> None:
+        def finish(completion: Completion) -> None:
+            if is_wanted():
+                answer(episode.end_turn(ask, request, context, completion))
+            else:
+                episode.drop_turn(request, context)
+
         try:
             ask = self._chat.checked(ask)
             request, context = episode.begin_turn(ask)
         except (LimitError, ValueError) as error:
             answer(error)
         else:
-            self._submit(request, lambda completion: answer(episode.end_turn(ask, request, context, completion)))
+            self._submit(request, finish)
 
     def _submit(self, request: Request, answer: Callable[[Completion], None]) -> None:
         ticket = "turn", next(self._tickets)

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from pawl.components.seeds import derive_seed
 class Episode:
     def __init__(self, slot: Slot, chat: Chat, limits: EpisodeLimits, version: int) -> None:
         self.slot, self._chat, self._limits, self._first_version = slot, chat, limits, version
-        self._transcript = Transcript()
+        self._transcript, self._asks = Transcript(), count()
         self._turns = self._tokens = self._tool_calls = self._waiting = 0
         self._seconds, self._since = 0.0, time.monotonic()
         self._last_text, self._is_cut, self._refusal = "", False, ""
@@ -31,7 +32,7 @@ class Episode:
     def begin_turn(self, ask: Ask) -> tuple[Request, Context]:
         """`ask` has been checked. Raises `LimitError`, or `ValueError` if the template refuses it."""
         slot, context = self.slot, self._transcript.context_for(ask)
-        seed = derive_seed(slot.spec.seed, slot.prompt.draw, slot.index, slot.retries, self._turns)
+        seed = derive_seed(slot.spec.seed, slot.prompt.draw, slot.index, slot.retries, next(self._asks))
         try:
             spec = replace(slot.spec, max_new_tokens=self._allowance())
             prompt_ids = self._chat.prompt_ids(ask, context.token_ids, len(context.messages))
@@ -41,7 +42,7 @@ class Episode:
             raise
         if not self._waiting:
             self._seconds += max(ask.made_at - self._since, 0)
-        context.is_waiting, context.cache = True, None
+        context.is_waiting, context.cache, self._refusal = True, None, ""
         self._turns, self._waiting = self._turns + 1, self._waiting + 1
         self._tokens += request.max_new_tokens  # Until it is known, as other turns may run at the same time.
         return request, context
@@ -54,6 +55,12 @@ class Episode:
         self._waiting, self._since = self._waiting - 1, time.monotonic()
         self._last_text, self._is_cut = reply.message["content"], completion.finish_reason == "length"
         return reply
+
+    def drop_turn(self, request: Request, context: Context) -> None:
+        """Nobody saw it, so it has no part in the reward."""
+        context.is_waiting = False
+        self._turns, self._tokens = self._turns - 1, self._tokens - request.max_new_tokens
+        self._waiting, self._since = self._waiting - 1, time.monotonic()
 
     def result(self, ending: Ending, is_agent: bool) -> Sample:
         grade = ending.grade

@@ -18,7 +18,6 @@ class Assignment:
     source: str  # As in `Prompt`.
     row: Row
     messages: list[Message]
-    tools: list[Any]
     seed: int
     sampling: Sampling
     max_new_tokens: int

@@ -22,7 +22,7 @@ from pawl.components.episodes.call_syntax import (
 from pawl.components.episodes.toolbox import ToolCall
 
 _THOUGHT_MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-_ADVICE = "Choose a model that was trained to call tools, or set model.chat_template; see docs/tools.md"
+_ADVICE = "Choose a model that was trained to call tools, or set model.chat_template; see docs/environments.md"
 
 _PROBE = ToolCall("pawl_probe", {"words": "a b", "count": 2})
 _PROBE_TYPES = {

@@ -12,12 +12,13 @@ from pawl.components.records import Layout, Sample
 
 
 def pack_samples(samples: Sequence[Sample], packing: Packing) -> list[list[Sample]]:
-    return _by_rank(samples, packing, 1)[0]
+    """Without those that have no trained token, as an episode that failed before its first turn."""
+    return _by_rank([sample for sample in samples if sample.num_trained], packing, 1)[0]
 
 
 def lay_out(samples: Sequence[Sample], loss: Loss, packing: Packing, num_ranks: int) -> Layout:
     """Samples that cannot contribute count in the divisors but are not computed."""
-    computed = [sample for sample in samples if loss.contributes(sample)]
+    computed = [sample for sample in samples if sample.num_trained and loss.contributes(sample)]
     # With nothing to learn, one sample still goes forward so that sampler and trainer are compared on every step.
     computed = computed or [sample for sample in samples if sample.weight and sample.num_trained][:1]
     by_rank = _by_rank(computed, replace(packing, whole_groups=loss.needs_whole_groups), num_ranks)

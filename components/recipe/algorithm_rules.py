@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from pawl.components.recipe.algorithms import GrpoSettings, LossSettings, OnPolicySettings, PpoSettings
+from pawl.components.recipe.data_rules import most_sampled_tokens
 from pawl.components.recipe.keys import is_json
 from pawl.components.recipe.optimisation import OptimizerSettings, ScheduleSettings
 from pawl.components.recipe.presets import stated_keys
@@ -150,11 +151,12 @@ def _rollout_conflicts(recipe: Recipe, algorithm: GrpoSettings | PpoSettings) ->
     for key, bounds in (ranges | {"shaping.scale_to": shaping.scale_to}).items():
         if bounds and bounds[0] >= bounds[1]:
             yield f"algorithm.{key} must be [low, high], with low below high"
-    limit = shaping.overlong_limit or rollout.max_new_tokens
-    if shaping.overlong_buffer and not 0 <= limit - shaping.overlong_buffer < rollout.max_new_tokens:
+    most = most_sampled_tokens(recipe)
+    limit = shaping.overlong_limit or most
+    if shaping.overlong_buffer and not 0 <= limit - shaping.overlong_buffer < most:
         yield (
             f"algorithm.shaping.overlong_buffer: the penalty would begin after {limit - shaping.overlong_buffer} "
-            f"tokens, which is not within rollout.max_new_tokens ({rollout.max_new_tokens})"
+            f"tokens, which is not within rollout.max_new_tokens, over all turns ({most})"
         )
 
 

@@ -65,7 +65,7 @@ class LossSettings(Section):
     objective: Literal["clipped", "cispo", "reinforce"] = key("clipped", "The policy-gradient surrogate.")
     ratio: Literal["token", "sequence"] = key("token", "One ratio per token, or their geometric mean per sample.")
     average: Literal["token", "sequence", "fixed"] = key(
-        "token", "Over tokens, over each sample's mean, or over samples x `rollout.max_new_tokens`."
+        "token", "Over tokens, over each sample's mean, or over samples x the most that one can have."
     )
     clip_low: float = key(0.2, "The ratio is clipped below at 1 minus this.", ge=0, le=1)
     clip_high: float = key(0.2, "The ratio is clipped above at 1 plus this.", ge=0)
@@ -82,7 +82,7 @@ class ShapingSettings(Section):
     scale_to: tuple[float, float] | None = key(None, "Map that range linearly onto this one.")
     overlong_buffer: int | None = key(None, "A penalty grows over so many last tokens before `overlong_limit`.", ge=1)
     overlong_penalty: float = key(1.0, "Its size at the limit.", gt=0)
-    overlong_limit: int | None = key(None, "Unset: `rollout.max_new_tokens`.", ge=1)
+    overlong_limit: int | None = key(None, "Unset: the most tokens that a sample can have, over all its turns.", ge=1)
     truncated_factor: float = key(1.0, "A cut-off sample loses 1 minus this of its reward's size.", ge=0, le=1)
     truncated_negative: Literal["lower", "scale"] = key(
         "lower", "So a negative reward falls. `scale` multiplies it as NeMo RL does, which raises it."

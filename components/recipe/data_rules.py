@@ -26,6 +26,14 @@ def episodic_environments(recipe: Recipe) -> dict[str, EnvironmentSettings]:
     return {place: used for place, used in environments(recipe).items() if recipe.on_policy and is_episodic(used)}
 
 
+def most_sampled_tokens(recipe: Recipe) -> int:
+    """Of one sample, over all its turns."""
+    rollout, limits = recipe.rollout, recipe.rollout.episodes
+    if not episodic_environments(recipe):
+        return rollout.max_new_tokens
+    return min(filter(None, [limits.max_tokens, limits.max_turns * rollout.max_new_tokens]))
+
+
 def needs_gpu_graders(recipe: Recipe) -> bool:
     return bool(recipe.on_policy) and any(isinstance(used, ScorerSettings) for used in environments(recipe).values())
 

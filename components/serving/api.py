@@ -28,6 +28,10 @@ class Api:
         model = {"id": self._model, "object": "model", "created": 0, "owned_by": "pawl"}
         return {"object": "list", "data": [model | {"max_model_len": self._specs[0].max_length}]}
 
+    def drop_caches(self) -> None:
+        """For any thread."""
+        self._caches = OrderedDict()
+
     def tokenize(self, body: Body) -> Json:
         tokens, _ = self._prompt(body, self._chat.checked(read_ask(body, is_chat="messages" in body)))
         return {"tokens": tokens, "count": len(tokens), "max_model_len": self._specs[0].max_length}
@@ -42,7 +46,7 @@ class Api:
 
     async def _take_turn(self, secret: str, ask: Ask) -> Reply:
         future, answer = _promise()
-        self._inbox.put(Call(secret, ask, answer))
+        self._inbox.put(Call(secret, ask, answer, lambda: not future.cancelled()))
         return await future
 
     async def _sample(self, body: Body, ask: Ask, index: int) -> Reply:
@@ -54,9 +58,10 @@ class Api:
         self._inbox.put(Order(request, answer, lambda: not future.cancelled()))
         completion = await future
         if completion.cache and body.get("return_tokens_as_token_ids"):  # Otherwise the ids will not come back.
-            self._caches[*prompt_ids, *completion.token_ids.tolist()] = completion.cache
-            while len(self._caches) > self._conversations:
-                self._caches.popitem(last=False)
+            caches = self._caches
+            caches[*prompt_ids, *completion.token_ids.tolist()] = completion.cache
+            while len(caches) > self._conversations:
+                caches.popitem(last=False)
         return self._chat.reply(ask, request, completion)
 
     def _prompt(self, body: Body, ask: Ask) -> tuple[list[int], tuple[int, ...]]:

@@ -18,6 +18,7 @@ class Call(NamedTuple):
     secret: str
     ask: Ask
     answer: Callable[[Reply | Exception], None]
+    is_wanted: Callable[[], bool]  # A client may give up, and ask again.
 
 
 class Order(NamedTuple):

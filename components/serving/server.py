@@ -41,7 +41,7 @@ class Server:
         self._is_open, self._for_episodes = settings is not None, _listen("127.0.0.1", 0)
         sockets = [self._for_episodes, *([_listen(settings.host, settings.port + replica)] if settings else [])]
         self.inbox = Inbox()
-        self._api = Api(recipe.model.name, chat, specs, self.inbox, recipe.rollout.episodes.concurrency)
+        self.api = Api(recipe.model.name, chat, specs, self.inbox, recipe.rollout.episodes.concurrency)
         handlers: dict[tuple[str, str], _Handler] = {
             ("GET", "/v1/models"): self._models,
             ("POST", "/tokenize"): self._tokenize,
@@ -98,14 +98,14 @@ class Server:
             raise HTTPException(403, "Without a key, this endpoint answers only programs that call it as localhost.")
 
     async def _models(self, request: Request) -> Response:
-        return JSONResponse(self._api.models())
+        return JSONResponse(self.api.models())
 
     async def _tokenize(self, request: Request) -> Response:
-        return JSONResponse(self._api.tokenize(await self._body(request)))
+        return JSONResponse(self.api.tokenize(await self._body(request)))
 
     async def _complete(self, request: Request, is_chat: bool) -> Response:
         body = await self._body(request)
-        whole = await _while_connected(request, self._api.complete(body, is_chat, request.path_params.get("secret")))
+        whole = await _while_connected(request, self.api.complete(body, is_chat, request.path_params.get("secret")))
         if not body.get("stream"):
             return JSONResponse(whole)
         options = body.get("stream_options")

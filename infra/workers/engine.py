@@ -78,7 +78,7 @@ class EngineWorker(Replica):
 
     def sleep(self) -> None:
         if not self._is_asleep:
-            self._engine.sleep()
+            self._rollouts.sleep()
         self._is_asleep = True
 
     def wake(self) -> None:

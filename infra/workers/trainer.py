@@ -191,7 +191,8 @@ class TrainerWorker:
 
     def _ask(self, samples: Sequence[Sample], queries: dict[str, LogprobQuery]) -> dict[str, Annotation]:
         microbatches = pack_samples(samples, self._forward_packing)
-        columns = {name: self._trainer.logprobs(microbatches, query) for name, query in queries.items()}
+        blanks = {sample.id: sample.spread(0) for sample in samples if not sample.num_trained}
+        columns = {name: blanks | self._trainer.logprobs(microbatches, query) for name, query in queries.items()}
         return {sample.id: Annotation({name: columns[name][sample.id] for name in columns}) for sample in samples}
 
     def _is_own(self, update: Update) -> bool:

@@ -16,11 +16,11 @@ rollout:
   samples_per_prompt: 8
   max_new_tokens: 16
 train:
-  steps: 10
+  steps: 25
   microbatch_tokens: 1024
   optimizer: {lr: 1.0e-5}
 validation:
-  every: 5
+  every: 25
 checkpoint:
   every: 5
   keep: 1

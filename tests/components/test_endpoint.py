@@ -1,6 +1,7 @@
 """The policy over HTTP, called with the official client: by outsiders, and by agents that are trained."""
 
 import threading
+import time
 
 import httpx
 import numpy as np
@@ -230,3 +231,33 @@ def test_an_agent_that_runs_on_gets_reward_0_and_one_that_never_asks_has_failed(
         None,
     )
     assert "without a call of the policy" in silent.grade.error and not silent.num_trained
+
+
+def test_an_agent_that_recovers_from_a_refusal_can_still_fail(playing):
+    code = """
+        import contextlib, openai
+        def run(row):
+            ask = openai.OpenAI().completions.create
+            with contextlib.suppress(openai.BadRequestError):
+                ask(model="", prompt="a" * 600)
+            ask(model="", prompt="a")
+            raise OSError("the database is down")
+    """
+    with staged(playing(code, AGENT), "rollout.episodes.retries=0") as stage:
+        assert all("the database is down" in sample.grade.error for sample in stage.play())
+
+
+def test_a_reply_that_the_agent_did_not_wait_for_is_not_trained(playing, monkeypatch):
+    code = """
+        import contextlib, openai
+        def run(row):
+            ask = openai.OpenAI(max_retries=0).completions.create
+            with contextlib.suppress(openai.APITimeoutError):
+                ask(model="", prompt="a", timeout=0.3)
+            ask(model="", prompt="b")
+            return 1
+    """
+    with staged(playing(code, AGENT, max_new_tokens=1)) as stage:
+        step = stage.engine.step
+        monkeypatch.setattr(stage.engine, "step", lambda: time.sleep(1.5 * stage.engine.is_busy) or step())
+        assert [(x.episode.turns, stage.decode(x.token_ids[:-1])) for x in stage.play()] == [(1, "<s>b")] * 2

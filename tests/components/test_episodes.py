@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 
+from pawl.components.algorithm import build_algorithm
 from pawl.components.episodes.splice import splice
 from pawl.components.errors import InputError, PawlError
 from pawl.components.inputs import open_inputs
@@ -111,6 +112,15 @@ def test_a_limit_ends_an_episode_with_what_it_has_earned(playing, limit, measure
         assert sample.grade.reward == sample.episode.turns / 2
 
 
+def test_an_overlong_penalty_measures_against_all_the_turns(playing):
+    shaping = "algorithm.shaping={overlong_buffer: 4}", "rollout.episodes.max_turns=3"
+    with staged(playing(COUNTDOWN, CLASS), *shaping) as stage:
+        samples = stage.play()
+    wanted = np.mean([1.5 - max(x.num_trained - (9 - 4), 0) / 4 for x in samples])
+    estimate = build_algorithm(stage.inputs.recipe).estimator(samples, torch.device("cpu"))
+    assert estimate.figures["shaped_reward"] == pytest.approx(wanted)
+
+
 def test_a_slow_episode_holds_up_no_other(playing, tmp_path):
     """The first waits for all the others to end, which they never would if they took their turns together."""
     code = """
@@ -144,6 +154,8 @@ FAULTS = {
     "text": "must return a Step",
     "mute": "needs an observation",
     "role": "the policy cannot be asked",
+    "half": "only text and JSON",
+    "object": "only text and JSON",
     "early": "ValueError: no start",
 }
 
@@ -169,6 +181,8 @@ def test_each_failure_is_tried_again_and_then_has_one_result_with_its_message(pl
                     case "text": return "done"
                     case "mute": return Step()
                     case "role": return Step({"role": "king", "content": "a"})
+                    case "half": return Step(os.fsdecode(bytes([255])))
+                    case "object": return Step({"role": "user", "content": "a", "state": {1}})
                     case "once" if not (self.folder / "tried").exists():
                         (self.folder / "tried").touch()
                         raise OSError

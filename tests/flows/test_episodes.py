@@ -79,7 +79,8 @@ def test_episodes_are_learnt_asynchronously_through_a_lost_engine_and_failures_a
 @pytest.mark.parametrize("algorithm", ["gspo", "ppo", "reinforce_plus_plus"])
 def test_a_failed_episode_without_a_token_may_count_as_reward_0(playing, tmp_path, algorithm):
     recipe = playing(SEVENS, CLASS | {"on_error": "zero"}, [*ROWS, {"prompt": "broken"}], samples_per_prompt=8)
-    pipelines.train(recipe, "train.steps=2", f"algorithm.type={algorithm}", QUIET, run_dir=tmp_path / "run")
+    settings = "train.steps=2", "train.microbatch_tokens=4", "algorithm.kl_coef=0.1"  # Each sample goes alone.
+    pipelines.train(recipe, *settings, f"algorithm.type={algorithm}", QUIET, run_dir=tmp_path / "run")
     for step in untimed_metrics(tmp_path / "run")[-2:]:
         assert None not in step.values() and not step["train/skipped_updates"]
 

@@ -1,11 +1,14 @@
 """Rollouts through the real servers of NeMo Gym."""
 
+import threading
+
+import psutil
 import pytest
 
 from pawl import pipelines
 from pawl.components.errors import InputError
 from tests.gym import gym_servers
-from tests.runs import free_port, read_lines, untimed_metrics
+from tests.runs import descendants, eventually, free_port, read_lines, untimed_metrics
 from tests.tiny import write_rows
 from tests.tool_model import LESSONS, staged
 
@@ -55,6 +58,23 @@ def test_a_run_trains_on_the_rollouts_and_counts_the_failures(gym, tmp_path):
         assert (step["train/reward"], step["train/grader_errors"], step["train/computed_samples"]) == (1, 2, 2)
         assert step["train/token_mult_prob_error"] < 1.001
     assert sum("does not answer" in str(line) for line in read_lines(tmp_path / "rollouts/step-000002.jsonl")) == 2
+
+
+@pytest.mark.usefixtures("prefect_server", "cluster")
+def test_losing_the_replica_that_gym_calls_does_not_leave_the_other_waiting(gym, tmp_path):
+    def kill_in_the_first_step():
+        eventually(lambda: list(tmp_path.glob("run/journal/step-000001/generate-*/group-*")))
+        engines = descendants(psutil.Process(), "ray::PawlEngine")
+        next(x for x in engines if any(c.laddr.port == port for c in x.net_connections())).kill()
+
+    recipe, notes, port = gym[0], [], gym[0]["rollout"]["endpoint"]["port"]
+    rows = write_rows(tmp_path / "rows.jsonl", [row("weather_agent")] * 2)
+    settings = f"data.train={rows}", "rollout.samples_per_prompt=12", "rollout.episodes.concurrency=1", "train.steps=1"
+    threading.Thread(target=kill_in_the_first_step).start()
+    settings += ("rollout.engine.replicas=2", "logging.register=false")
+    pipelines.train(recipe, *settings, run_dir=tmp_path / "run", listener=notes.append)
+    assert any("Recovering" in str(note) for note in notes)
+    assert untimed_metrics(tmp_path / "run")[-1]["train/grader_errors"] == 0
 
 
 def test_an_unknown_agent_is_named_with_its_row(gym, tmp_path):

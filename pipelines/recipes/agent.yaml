@@ -16,11 +16,11 @@ rollout:
   samples_per_prompt: 8
   max_new_tokens: 16
 train:
-  steps: 25
+  steps: 10
   microbatch_tokens: 1024
   optimizer: {lr: 1.0e-5}
 validation:
-  every: 25
+  every: 5
 checkpoint:
   every: 5
   keep: 1

@@ -28,6 +28,8 @@ def vision_model_conflicts(recipe: Recipe) -> Iterator[str]:
     engine = recipe.rollout.engine
     if recipe.train.backend.type == "megatron":
         yield "the Megatron back end has no vision-language models: set train.backend.type=torch"
+    elif recipe.train.backend.sequence_parallel:
+        yield "train.backend.sequence_parallel is not for vision-language models"
     if recipe.algorithm.type == "reward_model":
         yield "algorithm.type reward_model needs a score head, which vision-language models do not have"
     if recipe.critic and recipe.critic.kind == "model":

@@ -245,6 +245,7 @@ def test_vllm_drafts_leave_logprobs_and_distribution_as_they_are(tmp_path, metho
 
 FIELDS = {
     "vllm": """
+import child.cpu_torchvision
 from dataclasses import fields
 from vllm import EngineArgs
 from vllm.config import SpeculativeConfig

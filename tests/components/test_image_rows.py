@@ -150,3 +150,17 @@ def test_exif_rotation(format):
 )
 def test_alpha_and_other_modes(image, options, pixel):
     assert decode(encoded(image, **options)).getpixel((0, 0)) == pixel
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("train.backend={tensor_parallel: 2, sequence_parallel: true}", "sequence_parallel is not for"),
+        ("train.backend.type=megatron", "Megatron back end has no vision"),
+        ("model.vision.freeze=[tower, connector, language]", "nothing to train"),
+        ("model.vision.processor={do_image_splitting: false}", "for qwen2_vl the keys are"),
+    ],
+)
+def test_what_cannot_work_with_the_model_is_refused(recipe_of, setting, message):
+    with pytest.raises(InputError, match=message):
+        pipelines.check(recipe_of([row()]), setting)

@@ -243,9 +243,7 @@ def trained_weights(folder, store, samples, overrides):
 @pytest.mark.images
 @on("idefics3", "qwen2_vl", "qwen3_vl")
 @pytest.mark.parametrize("overrides", [(), (LORA,), ("model.vision.freeze=[tower, connector]",)])
-@pytest.mark.parametrize(
-    "layout", ["workers: 2", "context_parallel: 2", "tensor_parallel: 2", "tensor_parallel: 2, sequence_parallel: true"]
-)
+@pytest.mark.parametrize("layout", ["workers: 2", "context_parallel: 2", "tensor_parallel: 2"])
 def test_two_ranks_train_as_one_does(viewer, ranks, layout, overrides):
     given = viewer.folder, viewer.sight.store.folder, samples_for(viewer)
     norms, weights = trained_weights(*given, overrides)

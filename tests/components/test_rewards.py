@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -40,9 +41,9 @@ def mixture(recipe_with, tmp_path):
 
 def test_each_sample_is_graded_by_its_own_datasets_environment(mixture):
     recipe = mixture("data.train.1.environment.on_error=zero")
-    inputs = open_inputs(recipe)
+    inputs, ids = open_inputs(recipe), np.arange(3)
     groups = [
-        Group(prompt, tuple(Sample(f"{prompt.draw}-{x}", prompt.draw, None, None, completion=x) for x in "20"))
+        Group(prompt, tuple(Sample(f"{prompt.draw}-{x}", prompt.draw, ids, ids > 1, completion=x) for x in "20"))
         for prompt in inputs.train.draw(range(4))
     ]
     with Grader(recipe) as grader:

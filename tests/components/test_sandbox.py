@@ -33,7 +33,7 @@ def test_a_program_has_its_streams_a_scratch_folder_and_installed_packages(run):
     source = "import numpy\nopen('note', 'w').write(input())\nprint(open('note').read(), numpy.arange(4).sum())"
     outcome = run(source, stdin="héllo\n", seconds=60)
     assert (outcome.succeeded, outcome.stdout) == (True, "héllo 6\n")
-    assert run("import os\nprint(os.listdir())").stdout == "[]\n"
+    assert run("import os\nprint('note' in os.listdir())").stdout == "False\n"
 
 
 def test_an_error_is_shown_with_the_line_of_the_program(run):

@@ -77,7 +77,7 @@ def test_episodes_are_learnt_asynchronously_through_a_lost_engine_and_failures_a
 
 @pytest.mark.episodes
 @pytest.mark.parametrize("algorithm", ["gspo", "ppo", "reinforce_plus_plus"])
-def test_a_failed_episode_without_a_token_may_count_as_reward_0(playing, tmp_path, algorithm):
+def test_a_failed_episode_without_a_token_harms_no_pass(playing, tmp_path, algorithm):
     recipe = playing(SEVENS, CLASS | {"on_error": "zero"}, [*ROWS, {"prompt": "broken"}], samples_per_prompt=8)
     settings = "train.steps=2", "train.microbatch_tokens=4", "algorithm.kl_coef=0.1"  # Each sample goes alone.
     pipelines.train(recipe, *settings, f"algorithm.type={algorithm}", QUIET, run_dir=tmp_path / "run")

@@ -149,7 +149,7 @@ FAULTS = {
     "raise": r"KeyError: 'lost' \(own.py, line \d+\)",
     "exit": "SystemExit",
     "die": "its process died",
-    "hang": r"timed out after 2 s",
+    "hang": r"timed out after 5 s",
     "nan": "nan",
     "text": "must return a Step",
     "mute": "needs an observation",
@@ -190,7 +190,7 @@ def test_each_failure_is_tried_again_and_then_has_one_result_with_its_message(pl
     """
     rows = [{"prompt": kind} for kind in (*FAULTS, "once", "fine")]
     recipe = playing(code, CLASS | {"options": {"folder": str(tmp_path)}}, rows, samples_per_prompt=1)
-    with staged(recipe, "rollout.episodes.timeout=2", ALONE) as stage:
+    with staged(recipe, "rollout.episodes.timeout=5", ALONE) as stage:
         *failed, once, fine = stage.play()
     for (kind, message), sample in zip(FAULTS.items(), failed, strict=True):
         assert re.search(message, sample.grade.error), kind

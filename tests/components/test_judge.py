@@ -22,7 +22,7 @@ class Judge(BaseHTTPRequestHandler):
     def do_POST(self):
         text = json.loads(self.rfile.read(int(self.headers["content-length"])))["messages"][0]["content"]
         self.server.asked[text] += 1
-        time.sleep(2 * (text == "slow"))
+        time.sleep(4 * (text == "slow"))
         status = 429 if text == "busy" and self.server.asked[text] == 1 else int(text) if text.isdigit() else 200
         content = "Score: 10" if text in ("busy", "cut") else text
         choice = {"message": {"content": content}, "finish_reason": "length" if text == "cut" else "stop"}
@@ -49,7 +49,7 @@ def settings(url="http://localhost/v1", **changes):
 def test_passing_faults_are_tried_again_and_the_rest_are_errors_without_the_key(judge, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", "only-on-loopback")
     errors = {"500": "status 500", "401": "Bearer [key]", "nice": "no score", "cut": "cut off", "slow": "no reply in"}
-    environment = JudgeEnvironment(settings(judge.url, key_variable="JUDGE_KEY", request_timeout=1.5))
+    environment = JudgeEnvironment(settings(judge.url, key_variable="JUDGE_KEY", request_timeout=3))
     good, busy, *failed = environment.grade([Attempt("", text, {}) for text in ("Score: 7", "busy", *errors)])
     assert [(x.reward, x.error) for x in (good, busy)] == [(0.7, None), (1, None)]
     assert all(text in grade.error for text, grade in zip(errors.values(), failed, strict=True))

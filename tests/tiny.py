@@ -72,16 +72,21 @@ def write_rows(path, rows):
 def toy_recipe(folder, **model_changes):
     """A recipe, as a mapping, for a tiny model on a toy task: answer with the digit that the prompt ends on."""
     rows = [{"prompt": f"{letter} {digit}", "digit": digit} for letter in "abcdefghijklm" for digit in "17"]
-    (folder / "reward.py").write_text(TOY_REWARD)
     model = save_tiny_model(folder / "model", initializer_range=0.02, **model_changes)
+    return digit_recipe(folder, model, rows, samples_per_prompt=8)
+
+
+def digit_recipe(folder, model, rows, samples_per_prompt):
+    """It rewards each row's `digit`, and holds out the last six rows."""
+    (folder / "reward.py").write_text(TOY_REWARD)
     return {
         "model": {"name": str(model), "precision": "float32"},
         "data": {
-            "train": str(write_rows(folder / "train.jsonl", rows[:20])),
-            "validation": str(write_rows(folder / "validation.jsonl", rows[20:])),
+            "train": str(write_rows(folder / "train.jsonl", rows[:-6])),
+            "validation": str(write_rows(folder / "validation.jsonl", rows[-6:])),
         },
         "environment": {"type": "python", "function": f"{folder / 'reward.py'}:score"},
-        "rollout": {"prompts_per_step": 4, "samples_per_prompt": 8, "max_new_tokens": 3},
+        "rollout": {"prompts_per_step": 4, "samples_per_prompt": samples_per_prompt, "max_new_tokens": 3},
         "train": {"steps": 4, "optimizer": {"lr": 3e-3}},
         "resources": {"gpus_per_node": 0},
     }

@@ -22,7 +22,7 @@ from pawl.components.images.store import ImageStore
 from pawl.components.models.files import ModelFiles
 from pawl.components.recipe.images import ImageSettings
 from pawl.components.recipe.schema import ModelSettings
-from tests.tiny import CHARACTERS, EOS, SPECIAL, TOY_REWARD, write_rows
+from tests.tiny import CHARACTERS, EOS, SPECIAL, digit_recipe
 
 _TILES = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
 _MARKS = ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>", "<|vision_start|>", "<|vision_end|>"]
@@ -185,15 +185,4 @@ def picture_recipe(folder, family):
         digit, name = "17"[number % 2], f"{number}.png"
         noise(number).point(lambda x, light=number % 2: x // 4 + 192 * light).save(folder / name)
         rows.append({"prompt": "which", "image": name, "digit": digit, "answer": digit})
-    (folder / "reward.py").write_text(TOY_REWARD)
-    return {
-        "model": {"name": str(save_tiny_vlm(folder / "model", family)), "precision": "float32"},
-        "data": {
-            "train": str(write_rows(folder / "train.jsonl", rows[:18])),
-            "validation": str(write_rows(folder / "validation.jsonl", rows[18:])),
-        },
-        "environment": {"type": "python", "function": f"{folder / 'reward.py'}:score"},
-        "rollout": {"prompts_per_step": 4, "samples_per_prompt": 16, "max_new_tokens": 3},
-        "train": {"steps": 4, "optimizer": {"lr": 3e-3}},
-        "resources": {"gpus_per_node": 0},
-    }
+    return digit_recipe(folder, save_tiny_vlm(folder / "model", family), rows, samples_per_prompt=16)

@@ -54,6 +54,11 @@ def shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:
     return low
 
 
+def after_reasoning(reply: str) -> str:
+    """What a grader reads of it."""
+    return reply.rpartition("</think>")[2]
+
+
 def read_messages(value: object, key: str) -> list[Message]:
     """From OpenAI's `{role, content}` or ShareGPT's `{from, value}`. `images` are as given, or None if they are not."""
     turns = [value] if isinstance(value, dict) else value

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from pawl.components.data import paths, pictures, tool_tasks, word_problems
@@ -14,6 +15,7 @@ from pawl.components.data.text import open_text
 from pawl.components.environments import reasoning_tasks
 from pawl.components.errors import InputError
 from pawl.components.recipe.data import DataSource
+from pawl.components.records import Row
 from pawl.components.storage.files import hash_file
 
 RepositoryReader = Callable[[DataSource], Table]
@@ -73,17 +75,13 @@ def _word_problems(source: DataSource, split: str) -> Table:
     return _generated(name, split, (json.dumps(row).encode() for row in word_problems.generate(split, source.subset)))
 
 
-def _tool_task(source: DataSource, split: str) -> Table:
+def _plain_task(
+    generate: Callable[[str], Iterable[Row]], splits: Collection[str], source: DataSource, split: str
+) -> Table:
     name = str(source.name)
-    if source.subset or source.revision or split not in tool_tasks.SPLITS:
-        raise InputError(f"{name} has the splits {' and '.join(tool_tasks.SPLITS)}, and no subsets or revisions")
-    return _generated(name, split, (json.dumps(row).encode() for row in tool_tasks.generate(name, split)))
-
-
-def _pictures(source: DataSource, split: str) -> Table:
-    if source.subset or source.revision or split not in pictures.SPLITS:
-        raise InputError(f"{pictures.NAME} has the splits {' and '.join(pictures.SPLITS)}, and no subsets or revisions")
-    return _generated(pictures.NAME, split, (json.dumps(row).encode() for row in pictures.generate(split)))
+    if source.subset or source.revision or split not in splits:
+        raise InputError(f"{name} has the splits {' and '.join(splits)}, and no subsets or revisions")
+    return _generated(name, split, (json.dumps(row).encode() for row in generate(split)))
 
 
 def _reasoning_task(source: DataSource, split: str) -> Table:
@@ -99,9 +97,12 @@ def _generated(name: str, split: str, rows: Iterable[bytes], **origin: object) -
     return Table(name, [(Piece(name, "row", {"built_in": name, "split": split, **origin}), enumerate(rows, 1))])
 
 
-_GENERATED = {
+_GENERATED: dict[str, Callable[[DataSource, str], Table]] = {
     word_problems.NAME: _word_problems,
-    pictures.NAME: _pictures,
+    pictures.NAME: partial(_plain_task, pictures.generate, pictures.SPLITS),
     reasoning_tasks.NAME: _reasoning_task,
-    **dict.fromkeys(tool_tasks.GENERATORS, _tool_task),
+    **{
+        name: partial(_plain_task, partial(tool_tasks.generate, name), tool_tasks.SPLITS)
+        for name in tool_tasks.GENERATORS
+    },
 }

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from pawl.components.data.messages import after_reasoning
+
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(.*)")
 _TAGS = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
@@ -31,7 +33,7 @@ def expected_answer(text: str) -> str | None:
 
 def final_answer(text: str) -> str | None:
     """The last answer of the most explicit kind in the text; failing that, its last number or formula."""
-    text = text.rpartition("</think>")[2].replace("\N{MINUS SIGN}", "-").strip()
+    text = after_reasoning(text).replace("\N{MINUS SIGN}", "-").strip()
     for candidates in (_boxed(text), _after_hashes(text), map(_value, _TAGS.findall(text)), _after_phrases(text)):
         found = [candidate for candidate in candidates if candidate is not None]
         if found:

@@ -4,6 +4,7 @@ import json
 import re
 
 from pawl.components.data.columns import nested
+from pawl.components.data.messages import after_reasoning
 from pawl.components.recipe.grading import JudgeSettings
 from pawl.components.records import Row
 
@@ -29,7 +30,7 @@ _BARE_VERDICT = re.compile(rf"\A[\s*\[]*{_NUMBER}{_SCALE}[\s*\].]*\Z")
 
 def question(settings: JudgeSettings, prompt: str, completion: str, row: Row) -> str:
     """In one pass, so that a placeholder which the policy writes is not filled in."""
-    given = {"prompt": prompt, "completion": completion.rpartition("</think>")[2].strip()}
+    given = {"prompt": prompt, "completion": after_reasoning(completion).strip()}
     given |= {"min_score": f"{settings.min_score:g}", "max_score": f"{settings.max_score:g}"}
 
     def filled(found: re.Match[str]) -> str:
@@ -46,7 +47,7 @@ def question(settings: JudgeSettings, prompt: str, completion: str, row: Row) ->
 
 def reward_of(settings: JudgeSettings, reply: str) -> float:
     """The reply's last score, from 0 at `min_score` to 1 at `max_score`."""
-    text = reply.rpartition("</think>")[2]
+    text = after_reasoning(reply)
     if settings.score_pattern:
         verdicts = [(score, "") for score in re.findall(settings.score_pattern, text)]
     else:

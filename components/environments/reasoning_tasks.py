@@ -10,6 +10,7 @@ from importlib.metadata import version
 from typing import Any
 
 from pawl.components.data.columns import nested
+from pawl.components.data.messages import after_reasoning
 from pawl.components.environments.base import Attempt
 from pawl.components.environments.sandbox import Limits, Program, SandboxError, require_isolation, run_program
 from pawl.components.errors import InputError
@@ -72,7 +73,7 @@ class ReasoningEnvironment:
         return [self._grade(attempt) for attempt in attempts]
 
     def _grade(self, attempt: Attempt) -> Grade:
-        text = attempt.completion.rpartition("</think>")[2]
+        text = after_reasoning(attempt.completion)
         request = [read_task_name(attempt.row), attempt.row, (_TAGGED.findall(text) or [text])[-1].strip()]
         try:
             self._socket.sendall(json.dumps(request).encode() + b"\n")

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
+from pawl.components.data.messages import after_reasoning
 from pawl.components.environments import bridge, harness
 from pawl.components.environments.base import Attempt
 from pawl.components.environments.code_rows import Case, UnitTests, read_tests
@@ -72,7 +73,7 @@ class CodeEnvironment:
 
 def _blocks(completion: str) -> list[str]:
     """The fenced blocks of Python after any reasoning, or else the whole text."""
-    text = completion.rpartition("</think>")[2]
+    text = after_reasoning(completion)
     fenced = [(language.lower(), code) for language, code in _FENCED.findall(text) if code.strip()]
     marked = [code for language, code in fenced if language in ("python", "python3", "py")]
     return marked or [code for language, code in fenced if not language] or [text.partition("```")[0]]

@@ -12,8 +12,7 @@ from pawl.components.records import Layout, Sample
 
 
 def pack_samples(samples: Sequence[Sample], packing: Packing) -> list[list[Sample]]:
-    """Without those that have no trained token, as an episode that failed before its first turn."""
-    return _by_rank([sample for sample in samples if sample.num_trained], packing, 1)[0]
+    return _by_rank(samples, packing, 1)[0]
 
 
 def lay_out(samples: Sequence[Sample], loss: Loss, packing: Packing, num_ranks: int) -> Layout:

@@ -190,7 +190,8 @@ class TrainerWorker:
         self._trainer.wake()
 
     def _ask(self, samples: Sequence[Sample], queries: dict[str, LogprobQuery]) -> dict[str, Annotation]:
-        microbatches = pack_samples(samples, self._forward_packing)
+        """An episode that failed before its first turn has nothing to compute."""
+        microbatches = pack_samples([sample for sample in samples if sample.num_trained], self._forward_packing)
         blanks = {sample.id: sample.spread(0) for sample in samples if not sample.num_trained}
         columns = {name: blanks | self._trainer.logprobs(microbatches, query) for name, query in queries.items()}
         return {sample.id: Annotation({name: columns[name][sample.id] for name in columns}) for sample in samples}

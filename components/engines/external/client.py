@@ -121,8 +121,6 @@ class ExternalEngine(Engine):
             self._end_update()
         require_whole_version(version, missing)
         self._has_weights, self._version = True, version
-        if self._tower:
-            self._tower.forget()
 
     def sleep(self) -> None:
         self.process.call("sleep")

@@ -44,6 +44,7 @@ class Tower:
         for name in self.names.intersection(bucket):
             self._model.slots[name].tensor.copy_(bucket[name])
         self._features.clear()
+        self._sight.forget()
 
     def sleep(self) -> None:
         self._move(torch.device("cpu"))
@@ -54,9 +55,6 @@ class Tower:
     def checked(self, request: Request) -> Request:
         self._sight.keys(np.array(request.prompt_ids), request.media)
         return request.ending_on(self._sight.format.token_id)
-
-    def forget(self) -> None:
-        self._sight.forget()
 
     def describe(self, token_ids: Sequence[int], media: Sequence[str]) -> dict[str, Any]:
         """What the child needs besides the ids. Equal features are one object, so they are pickled once."""

@@ -2,6 +2,7 @@
 
 import re
 
+from pawl.components.data.messages import after_reasoning
 from pawl.components.episodes.base import Step
 from pawl.components.errors import InputError
 from pawl.components.records import Row
@@ -27,7 +28,7 @@ class GuessNumber:
 
     def step(self, reply: str) -> Step:
         self._left -= 1
-        numbers = _NUMBER.findall(reply.rpartition("</think>")[2])
+        numbers = _NUMBER.findall(after_reasoning(reply))
         guess = int(numbers[-1]) if numbers else None
         if guess == self._secret or not self._left:
             return Step(reward=float(guess == self._secret), done=True)

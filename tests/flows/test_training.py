@@ -81,9 +81,9 @@ def test_prefect_shows_a_flow_run_for_each_step_with_its_tasks(learned, prefect_
         last = FlowRunFilter(id={"any_": [step.id for step in steps if step.name == f"step-{STEPS}"]})
 
         def completed():
-            return Counter(
-                task.name for task in client.read_task_runs(flow_run_filter=last) if task.state.is_completed()
-            )
+            # The server records a task run a moment before its state.
+            tasks = client.read_task_runs(flow_run_filter=last)
+            return Counter(task.name for task in tasks if task.state and task.state.is_completed())
 
         eventually(lambda: completed() == Counter([*STAGES, "sync_weights", "validate"]))
         (artifact,) = client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": last.id.any_}))

@@ -50,7 +50,8 @@ def ended(api, flow_run_id, run_count=1):
     def final_state():
         with SyncPrefectClient(api) as client:
             run = client.read_flow_run(flow_run_id)
-        return run.state.is_final() and (run.run_count >= run_count or run.state.is_crashed()) and run.state
+        state = run.state
+        return state and state.is_final() and (run.run_count >= run_count or state.is_crashed()) and state
 
     return eventually(final_state, 400)
 

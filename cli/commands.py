@@ -14,6 +14,7 @@ from pawl import pipelines
 from pawl.cli.check_report import report_lines
 from pawl.cli.evaluation_report import evaluation_report
 from pawl.cli.progress import ProgressPrinter
+from pawl.cli.projection_report import projection_lines
 from pawl.components.errors import PawlError
 from pawl.components.storage.branching import as_ranges
 from pawl.infra.local_server import LOOPBACK
@@ -81,8 +82,18 @@ def engine(arguments: Namespace) -> None:
 
 
 def init(arguments: Namespace) -> None:
-    print(f"Made {', '.join(pipelines.init(arguments.directory))} in {Path(arguments.directory).absolute()}.")
-    print("Run `dvc repro` there to prepare, train and evaluate. Then put your own rows in data/raw.jsonl.")
+    made = pipelines.init(arguments.directory, arguments.template)
+    print(f"Made {', '.join(made)} in {Path(arguments.directory).absolute()}.")
+    print("Run `dvc repro` there for a trained and evaluated model. Then put your own rows in data/raw.jsonl.")
+
+
+def projection(arguments: Namespace) -> None:
+    options = {name: getattr(arguments, name) for name in ("student", "teacher", "trust_remote_code")}
+    if arguments.action == "build":
+        result = pipelines.build_projection(**options, output=arguments.output, top_k=arguments.top_k)
+    else:
+        result = pipelines.show_projection(arguments.file, *arguments.texts, **options)
+    print(json.dumps(result, indent=2) if arguments.json else "\n".join(projection_lines(result)))
 
 
 def check(arguments: Namespace) -> None:
@@ -137,8 +148,8 @@ def _print_status(run: dict[str, Any]) -> None:
         print(f"Error:       {run['error']}")
     if (reward := run["metrics"].get("train/reward")) is not None:
         print(f"Reward:      {reward:.3f}")
-    for name in ("accuracy", "loss"):
-        if points := [point for point in run["validation"] if point[name] is not None]:
+    for name in ("accuracy", "teacher_gap", "loss"):
+        if points := [point for point in run["validation"] if point.get(name) is not None]:
             ends = points[:1] + points[1:][-1:]
             print(f"Validation:  {name} " + " -> ".join(f"{point[name]:.3f} (step {point['step']})" for point in ends))
     print(f"Checkpoints: {', '.join(f'step {step}' for step in run['checkpoints']) or 'none'}")
@@ -159,5 +170,6 @@ def _shortened(text: str, limit: int = 400) -> str:
 
 COMMANDS: dict[str, Callable[[Namespace], None]] = {
     "eval": evaluate,
+    "projection": projection,
     **{f.__name__: f for f in (train, check, score, status, ui, export, fork, verify, serve, init, node, engine)},
 }

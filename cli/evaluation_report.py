@@ -18,7 +18,7 @@ def evaluation_report(metrics: Metrics, models: Sequence[str]) -> str:
         table.append([label, *(_cell(metrics, f"{section}/{name}") for section in _SECTIONS[: len(models)])])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-    for measure in ("accuracy", "loss"):
+    for measure in ("accuracy", "loss", "teacher_gap"):
         prefix = f"difference/{measure}/"
         if found := {key.removeprefix(prefix): value for key, value in metrics.items() if key.startswith(prefix)}:
             lines.append(

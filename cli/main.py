@@ -40,6 +40,10 @@ def build_parser() -> argparse.ArgumentParser:
     engine = command("engine", "manage the environments of vllm and sglang")
     actions = engine.add_subparsers(dest="action", required=True, metavar="ACTION")
     install = actions.add_parser("install", help="make a Python environment that holds an engine")
+    projection = command("projection", "make and inspect the matrices for distilling across tokenizers")
+    ways = projection.add_subparsers(dest="action", required=True, metavar="ACTION")
+    build = ways.add_parser("build", help="make the matrix from a student's tokens to a teacher's")
+    show = ways.add_parser("show", help="report a matrix's coverage and some of its rows")
 
     for taker in (train, check, score):
         taker.add_argument("recipe", metavar="RECIPE", help=_RECIPE_HELP)
@@ -72,6 +76,7 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument("overrides", metavar="RECIPE", nargs="+", help=f"{_RECIPE_HELP}; key=value applies to all")
     serve.add_argument("--cron", help="when to look for new data and retrain, in UTC, such as '0 2 * * *'")
     init.add_argument("directory", metavar="DIR", nargs="?", default=".", help="default: the current folder")
+    init.add_argument("--template", choices=("grpo", "xtoken"), default="grpo", help="xtoken distils across tokenizers")
     head.add_argument("--port", type=int, default=6379, help="where other nodes join (default: 6379)")
     join.add_argument("head", metavar="HEAD", help="the head's HOST or HOST:PORT")
     for taker in (head, join):
@@ -81,7 +86,16 @@ def build_parser() -> argparse.ArgumentParser:
     install.add_argument("engine", choices=("vllm", "sglang"))
     install.add_argument("--cpu", action="store_true", help="for trying it without a GPU; slow")
     install.add_argument("--path", metavar="DIR", help="a new folder (default: engines/ENGINE in Pawl's home)")
-    for taker in (check, status, verify, evaluate):
+    for side in ("student", "teacher"):
+        build.add_argument(side, metavar=side.upper(), help="a folder or Hub id; only its tokenizer is read")
+        show.add_argument(f"--{side}", metavar="MODEL", help="where its tokenizer is (default: the name in the file)")
+    build.add_argument("--output", metavar="FILE", default="projection.safetensors", help="default: %(default)s")
+    build.add_argument("--top-k", metavar="K", type=int, default=4, help="entries in a row (default: %(default)s)")
+    show.add_argument("file", metavar="FILE", help="from `pawl projection build`, or NeMo RL's .pt")
+    show.add_argument("texts", metavar="TEXT", nargs="*", default=[], help="show the rows of its tokens")
+    for taker in (build, show):
+        taker.add_argument("--trust-remote-code", action="store_true", help="run code that comes with a tokenizer")
+    for taker in (check, status, verify, evaluate, build, show):
         taker.add_argument("--json", action="store_true", help="print JSON")
     return parser
 

@@ -23,9 +23,12 @@ class ProgressPrinter:
         if event.step:
             self._seconds.append(metrics["timing/train/total_step_time"])
             left = statistics.fmean(self._seconds) * (event.total_steps - event.step)
-            parts += [f"{name} {metrics[f'train/{name}']:.3f}" for name in _first(metrics, "train", "reward", "loss")]
+            parts += [
+                f"{name} {metrics[f'train/{name}']:.3f}"
+                for name in _first(metrics, "train", "reward", "teacher_gap", "loss")
+            ]
             parts += [f"{self._seconds[-1]:5.1f} s", f"{_clock(left)} left"]
-        for name in _first(metrics, "validation", "accuracy", "loss"):
+        for name in _first(metrics, "validation", "accuracy", "teacher_gap", "loss"):
             parts.append(f"validation {name} {metrics[f'validation/{name}']:.3f}")
         return "  ".join(parts)
 

@@ -8,12 +8,25 @@ import numpy as np
 import torch
 
 from pawl.components.advantages.estimate import Estimate, estimate
+from pawl.components.distillation.lent import LentTeacher
 from pawl.components.losses.base import Loss
 from pawl.components.losses.clipped import ClippedLoss
 from pawl.components.losses.likelihood import LikelihoodLoss
 from pawl.components.losses.preference import DpoLoss, RewardModelLoss
+from pawl.components.losses.top_k import TopKLoss
 from pawl.components.losses.value import JointLoss, ValueLoss
-from pawl.components.recipe.algorithms import DpoSettings, GrpoSettings, PpoSettings, RewardModelSettings, SftSettings
+from pawl.components.losses.xtoken import XTokenLoss
+from pawl.components.recipe.algorithms import (
+    CriticFreeSettings,
+    DistillationSettings,
+    DpoSettings,
+    OffPolicyDistillationSettings,
+    OpdSettings,
+    PpoSettings,
+    RewardModelSettings,
+    SftSettings,
+    XTokenSettings,
+)
 from pawl.components.recipe.data_rules import most_sampled_tokens
 from pawl.components.recipe.schema import Recipe
 from pawl.components.records import (
@@ -49,7 +62,8 @@ class Algorithm:
         return JointLoss(self.loss, self.value_loss) if "policy" in roles else self.value_loss
 
 
-def build_algorithm(recipe: Recipe) -> Algorithm:
+def build_algorithm(recipe: Recipe, lent: Sequence[LentTeacher] = ()) -> Algorithm:
+    """`lent` is for a trainer that is to compute X-Token's loss."""
     match settings := recipe.algorithm:
         case SftSettings():
             return Algorithm(LikelihoodLoss(settings.loss.function))
@@ -58,9 +72,14 @@ def build_algorithm(recipe: Recipe) -> Algorithm:
             return Algorithm(DpoLoss(settings), queries, prepare=_ranked)
         case RewardModelSettings():
             return Algorithm(RewardModelLoss(settings.loss.function), prepare=_scored_at_the_end)
+        case OffPolicyDistillationSettings():
+            return Algorithm(TopKLoss(settings.divergence, LikelihoodLoss(), settings.ce_coef, reports_ce=True))
+        case XTokenSettings():
+            return Algorithm(XTokenLoss(settings, len(recipe.teachers), lent))
     in_loss, rollout, critic = settings.kl.applied_to == "loss", recipe.rollout, recipe.critic
+    loss = ClippedLoss(settings.loss, settings.kl_coef * in_loss, settings.kl, most_sampled_tokens(recipe))
     return Algorithm(
-        ClippedLoss(settings.loss, settings.kl_coef * in_loss, settings.kl, most_sampled_tokens(recipe)),
+        TopKLoss(settings.divergence, loss) if isinstance(settings, DistillationSettings) else loss,
         _on_policy_queries(settings, recipe),
         rollout.sampling,
         partial(estimate, settings, most_sampled_tokens(recipe)),
@@ -68,15 +87,15 @@ def build_algorithm(recipe: Recipe) -> Algorithm:
     )
 
 
-def _on_policy_queries(settings: GrpoSettings | PpoSettings, recipe: Recipe) -> dict[str, LogprobQuery]:
+def _on_policy_queries(settings: CriticFreeSettings | PpoSettings, recipe: Recipe) -> dict[str, LogprobQuery]:
     sampling, whole, queries = recipe.rollout.sampling, Sampling(recipe.rollout.temperature), {}
     # With one update per rollout the old policy is the one being trained, and its pass would repeat that work.
-    if recipe.updates_per_step > 1 or settings.shaping.max_prob_error:
+    if (recipe.updates_per_step > 1 and settings.learns_from_advantages) or settings.shaping.max_prob_error:
         queries[OLD_LOGPROBS] = LogprobQuery("policy", sampling)
     if settings.kl_coef:
         queries[REFERENCE_LOGPROBS] = LogprobQuery("reference", whole)
-        if settings.kl.applied_to != "loss":
-            queries[UNFILTERED_OLD_LOGPROBS if sampling.filters else OLD_LOGPROBS] = LogprobQuery("policy", whole)
+    if isinstance(settings, OpdSettings) or (settings.kl_coef and settings.kl.applied_to != "loss"):
+        queries[UNFILTERED_OLD_LOGPROBS if sampling.filters else OLD_LOGPROBS] = LogprobQuery("policy", whole)
     if recipe.critic:
         queries[VALUES] = LogprobQuery("critic", whole, "values")
     return queries

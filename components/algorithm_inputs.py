@@ -1,12 +1,16 @@
 """What an algorithm needs besides the model and the data, opened and checked before any resource is taken."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from pawl.components.distillation.inputs import TeacherInfo, open_teachers
 from pawl.components.dry_build import changes_the_model, dry_build
 from pawl.components.errors import InputError
+from pawl.components.home import pawl_home
 from pawl.components.models.files import ModelFiles, ModelInfo, inspect_model
 from pawl.components.recipe.algorithm_rules import optimisers, own_functions
+from pawl.components.recipe.algorithms import TaughtOfflineSettings
 from pawl.components.recipe.schema import Recipe
 from pawl.components.records import Role
 
@@ -15,6 +19,13 @@ from pawl.components.records import Role
 class AlgorithmInputs:
     critic: ModelFiles | None  # What a critic of its own starts from.
     own_code: dict[str, str]  # Hashes of the user's estimator and loss.
+    teachers: tuple[TeacherInfo, ...] = ()
+    teacher_cache: Path | None = None
+
+    @property
+    def teacher_hosts(self) -> list[int]:
+        """The teachers that have a pool: the first with each checkpoint."""
+        return sorted({teacher.host for teacher in self.teachers})
 
 
 def open_algorithm_inputs(recipe: Recipe, model: ModelInfo, tokenizer: Any) -> AlgorithmInputs:
@@ -32,7 +43,12 @@ def open_algorithm_inputs(recipe: Recipe, model: ModelInfo, tokenizer: Any) -> A
     for role, files in learners(model.files, critic).items():
         if changes_the_model(recipe, role):
             dry_build(recipe, files, role)
-    return AlgorithmInputs(critic, own_code)
+    algorithm, cache = recipe.algorithm, None
+    if isinstance(algorithm, TaughtOfflineSettings) and algorithm.cache_gb:
+        cache = Path(algorithm.cache).expanduser().absolute() if algorithm.cache else pawl_home() / "teachers"
+        if cache.exists() and not cache.is_dir():
+            raise InputError(f"algorithm.cache: {cache} is not a folder")
+    return AlgorithmInputs(critic, own_code, open_teachers(recipe, model, tokenizer), cache)
 
 
 def learners(policy: ModelFiles, critic: ModelFiles | None) -> dict[Role, ModelFiles]:

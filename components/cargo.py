@@ -47,14 +47,14 @@ def cargo_of(inputs: Inputs, earlier: Iterable[Recipe] = ()) -> list[Cargo]:
             code.setdefault(Path.cwd(), {})
     found = [_project(folder, names) for folder, names in code.items()]
 
-    template = recipe.model.chat_template
-    if template and template != "none" and os.path.isfile(template):  # noqa: PTH113 (Path raises on a long one)
-        name = Path(Path(template).name)
-        found.append(Cargo("template", Path(template).absolute().parent, [name], [name], {template: name}))
+    for template in dict.fromkeys([recipe.model.chat_template, *(x.chat_template for x in recipe.teachers)]):
+        if template and template != "none" and os.path.isfile(template):  # noqa: PTH113 (Path raises on a long one)
+            name = Path(Path(template).name)
+            found.append(Cargo("template", Path(template).absolute().parent, [name], [name], {template: name}))
 
-    models = [
-        (str(x.folder), x) for x in (inputs.model.files, inputs.algorithm.critic, inputs.model.tokenizer_files) if x
-    ]
+    infos = inputs.model, *(teacher.model for teacher in inputs.algorithm.teachers)
+    used = [*(files for info in infos for files in (info.files, info.tokenizer_files)), inputs.algorithm.critic]
+    models = [(str(files.folder), files) for files in used if files]
     for settings in environments(recipe).values() if recipe.on_policy else ():
         if isinstance(settings, ScorerSettings):
             files = find_files(settings.model, settings.revision, "environment.model", with_weights=True)

@@ -1,7 +1,7 @@
 """One model's results on a recipe's held-out rows, computed in this process."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,6 +10,7 @@ import torch
 
 from pawl.components.algorithm import build_algorithm
 from pawl.components.backends import build_engine, build_trainer
+from pawl.components.distillation.host import TeacherHost
 from pawl.components.environments.failures import check_gradings, outcomes_of
 from pawl.components.environments.final_answer import final_answer
 from pawl.components.environments.grader import Grader
@@ -26,7 +27,7 @@ from pawl.components.recipe.data_rules import environments
 from pawl.components.recipe.schema import ModelSettings, Recipe
 from pawl.components.records import REFERENCE_LOGPROBS, Annotation, Group, Row, Sample, samples_of
 from pawl.components.rollout import roll_out
-from pawl.components.summary import prefixed, rollout_row, summarise_validation
+from pawl.components.summary import prefixed, rollout_row, summarise_validation, teacher_figures
 from pawl.components.trainers.base import LogprobQuery
 
 _OUTPUT = "output"
@@ -35,7 +36,7 @@ _OUTPUT = "output"
 @dataclass(frozen=True)
 class Results:
     metrics: Metrics
-    measure: str  # What two models are compared by: `accuracy`, or `loss`.
+    measure: str  # What two models are compared by: `accuracy`, `loss` or `teacher_gap`.
     scores: dict[tuple[str, int], float]  # By dataset and row.
     samples: list[Row]
 
@@ -52,7 +53,9 @@ def sample_and_grade(inputs: Inputs, device: torch.device) -> Results:
     with Grader(recipe) as grader:
         notes = grader.annotate(groups)
     check_gradings(recipe, outcomes_of(groups, notes))
-    groups = [Group(group.prompt, tuple(s.annotated(notes[s.id]) for s in group.samples)) for group in groups]
+    groups = _annotated(groups, notes)
+    if recipe.teachers:
+        return _beside_teachers(inputs, groups, device)
 
     rewards, count = [[sample.grade.reward for sample in group.samples] for group in groups], spec.samples_per_prompt
     scores = {_place(group): statistics.fmean(own) for group, own in zip(groups, rewards, strict=True)}
@@ -64,6 +67,22 @@ def sample_and_grade(inputs: Inputs, device: torch.device) -> Results:
         figures[f"majority@{count}"] = statistics.fmean(map(majority_reward, votes, rewards))
     rows = [rollout_row(group, sample) for group in groups for sample in group.samples]
     return Results(summarise_validation(groups).metrics | prefixed("validation", figures), "accuracy", scores, rows)
+
+
+def _beside_teachers(inputs: Inputs, groups: list[Group], device: torch.device) -> Results:
+    """The measure of a student whose samples nothing grades."""
+    images = inputs.sight.store if inputs.sight else None
+    for index in inputs.algorithm.teacher_hosts:
+        host = TeacherHost(inputs.recipe, inputs.model, inputs.algorithm, index, device, images)
+        groups = _annotated(groups, host.annotate(groups, held_out=True))
+    gaps = {_place(group): teacher_figures(group.samples).get("teacher_gap") for group in groups}
+    rows = [rollout_row(group, sample) for group in groups for sample in group.samples]
+    scores = {place: gap for place, gap in gaps.items() if gap is not None}
+    return Results(summarise_validation(groups).without_rewards().metrics, "teacher_gap", scores, rows)
+
+
+def _annotated(groups: Sequence[Group], notes: Mapping[str, Annotation]) -> list[Group]:
+    return [Group(group.prompt, tuple(x.annotated(notes[x.id]) for x in group.samples)) for group in groups]
 
 
 def compute_loss(inputs: Inputs, base: ModelSettings, device: torch.device) -> Results:

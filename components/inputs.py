@@ -16,6 +16,8 @@ from pawl.components.errors import InputError
 from pawl.components.handles import Progress
 from pawl.components.images.sight import Sight, open_sight
 from pawl.components.models.files import ModelInfo, inspect_model
+from pawl.components.recipe.algorithms import GrpoSettings, SftSettings, TaughtOfflineSettings
+from pawl.components.recipe.data_rules import has_rewards
 from pawl.components.recipe.parallelism import TorchSettings
 from pawl.components.recipe.rules import idle_settings
 from pawl.components.recipe.schema import Recipe
@@ -83,8 +85,11 @@ class Inputs:
         notes = [*idle_settings(self.recipe), *notes_on(self.train)]
         if self.validation:
             notes += notes_on(self.validation)
-        if self.recipe.algorithm.type in ("sft", "dpo"):
+        if self.recipe.algorithm.type in ("sft", "dpo", "off_policy_distillation", "xtoken"):
             notes += notes_on_template(self.train, self.model.stop_token_ids)
+        if self.recipe.on_policy:
+            others = (x.model.files.name for x in self.algorithm.teachers if x.reading)
+            notes += [f"The teacher {name} has another tokenizer, so it scores chunks of text." for name in others]
         return notes
 
 
@@ -97,6 +102,10 @@ def open_inputs(recipe: Recipe, read_repository: RepositoryReader | None = None)
 def open_held_out(recipe: Recipe, read_repository: RepositoryReader | None = None) -> Inputs:
     """For evaluating. The held-out rows also stand in for the training rows, which need not be at hand."""
     recipe = replace(recipe, train=replace(recipe.train, backend=TorchSettings()))  # One plain process scores.
+    if isinstance(recipe.algorithm, TaughtOfflineSettings):  # Its measure is the cross-entropy, which needs no teacher.
+        recipe = replace(recipe, algorithm=SftSettings(turns=recipe.algorithm.turns))
+    elif recipe.teachers and has_rewards(recipe, "validation"):
+        recipe = replace(recipe, algorithm=GrpoSettings())
     if recipe.data.validation is None:
         return open_inputs(recipe, read_repository)
     tables = open_tables(recipe.data, "validation", read_repository)

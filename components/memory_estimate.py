@@ -74,6 +74,25 @@ def engine_memory(recipe: Recipe, model: LanguageModel, device: Device, longest:
     return {"weights": weights / rollout.engine.tensor_parallel, "cache": cache / rollout.engine.tensor_parallel}
 
 
+def teacher_memory(recipe: Recipe, model: LanguageModel, shards: int, device: Device, longest: int) -> Parts:
+    """With no backward pass, one layer's activations exist at a time. Shards rest in float32."""
+    config, count = model.module.config.get_text_config(), sum(x.numel() for x in model.module.parameters())
+    tokens = max(recipe.train.logprob_tokens or recipe.train.microbatch_tokens, longest)
+    features = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    parts: Parts = {"weights": count * device.width if shards == 1 else count * _FLOAT32 / shards}
+    if shards > 1:
+        layers = [sum(x.numel() for x in layer.parameters()) for layer in layers_of(model.module)]
+        parts["working copies"] = (count - sum(layers) + 2 * max(layers, default=0)) * device.width
+    parts["activations"] = tokens * (3 * features + 4 * config.hidden_size) * device.width
+    if recipe.algorithm.type != "xtoken":
+        parts["logits"] = min(tokens * model.vocab_size, LOGITS_PER_CHUNK[device.kind]) * _FLOAT32 * 2
+    return parts
+
+
+def head_bytes(model: LanguageModel, device: Device) -> int:
+    return model.module.get_output_embeddings().weight.numel() * device.width
+
+
 def _torch_state(backend: TorchSettings, module: Any, ranks: int, device: Device) -> Parts:
     shards, tensor, layers = ranks / backend.replicas, backend.tensor_parallel, layers_of(module)
     whole, trained = (_Counts.of(module.named_parameters(), only).over(shards, shards) for only in (False, True))

@@ -25,6 +25,8 @@ def model_card(recipe: Recipe, lineage: dict[str, Any], metrics: list[dict[str, 
         **({"base_model": base} if commit else {}),
     }
     sources = {"run": lineage["run_id"], **({"base model's commit": commit} if commit else {})}
+    for index, teacher in enumerate(lineage.get("teachers", [])):
+        sources[f"teacher {index}"] = teacher["name"] if teacher["commit"] else Path(teacher["name"]).name
     sources |= {f"SHA-256 of the {name}": value for name, value in lineage["hashes"].items()}
     sources["SHA-256 of the validation data"] = lineage["validation_data"]
     if recipe.on_policy:

@@ -20,6 +20,8 @@ ADVANTAGES = "advantages"
 UNFILTERED_OLD_LOGPROBS = "unfiltered_old_logprobs"  # Before top-k and top-p, like the reference's.
 VALUES = "values"
 RETURNS = "returns"
+TEACHER_LOGPROBS = "teacher_logprobs"  # Where a chunk has several tokens, they share its logprob equally.
+TEACHER_CHUNKS = "teacher_chunks"  # Numbers the stretches of text that student and teacher both cut out. -1: none.
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Annotation:
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
     grade: Grade | None = None
     weight: float | None = None
+    teaching: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +90,7 @@ class Sample:
     weight: float = 1.0
     restarts: tuple[tuple[int, int], ...] = ()  # Where each further context begins, in `token_ids` and in `media`.
     episode: EpisodeRecord | None = None
+    teaching: Mapping[str, np.ndarray] = field(default_factory=dict)  # Teachers' bulky outputs, in their own shapes.
 
     @property
     def num_trained(self) -> int:
@@ -112,6 +116,7 @@ class Sample:
         return replace(
             self,
             columns={**self.columns, **note.columns},
+            teaching={**self.teaching, **note.teaching},
             grade=self.grade if note.grade is None else note.grade,
             weight=self.weight if note.weight is None else note.weight,
         )

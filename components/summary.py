@@ -7,9 +7,20 @@ from dataclasses import asdict, dataclass, field
 import numpy as np
 
 from pawl.components.handles import Metrics
-from pawl.components.records import ADVANTAGES, SAMPLER_LOGPROBS, WEIGHT_VERSION, Group, Row, Sample, samples_of
+from pawl.components.records import (
+    ADVANTAGES,
+    SAMPLER_LOGPROBS,
+    TEACHER_CHUNKS,
+    TEACHER_LOGPROBS,
+    WEIGHT_VERSION,
+    Group,
+    Row,
+    Sample,
+    samples_of,
+)
 
 _HISTOGRAM_BINS = 20
+_OF_REWARDS = ("reward", "accuracy", "pass_k", "groups/")
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,11 @@ class Summary:
     metrics: Metrics
     histograms: dict[str, Histogram] = field(default_factory=dict)
     examples: list[Row] = field(default_factory=list)
+
+    def without_rewards(self) -> "Summary":
+        """For samples that nothing has graded."""
+        metrics = {name: x for name, x in self.metrics.items() if not name.partition("/")[2].startswith(_OF_REWARDS)}
+        return Summary(metrics, {name: x for name, x in self.histograms.items() if name != "reward"}, self.examples)
 
 
 def prefixed(prefix: str, values: Mapping[str, float]) -> Metrics:
@@ -134,11 +150,26 @@ def _grading(samples: Sequence[Sample]) -> dict[str, float]:
     return (
         components
         | _episode_figures(samples)
+        | teacher_figures(samples)
         | {
             "truncation_rate": _mean([sample.finish_reason == "length" for sample in samples]),
             "grader_errors": sum(grade.error is not None and not grade.timed_out for grade in grades),
             "grader_timeouts": sum(grade.timed_out for grade in grades),
         }
+    )
+
+
+def teacher_figures(samples: Sequence[Sample]) -> dict[str, float]:
+    """The gap estimates KL(student, teacher) per token, if the samples were drawn at a temperature above 0."""
+    gaps, tokens = [np.zeros(0)], 0
+    for sample in (sample for sample in samples if TEACHER_LOGPROBS in sample.columns):
+        columns, tokens = sample.columns, tokens + sample.num_trained
+        gaps.append(
+            (columns[SAMPLER_LOGPROBS] - columns[TEACHER_LOGPROBS])[sample.loss_mask & (columns[TEACHER_CHUNKS] >= 0)]
+        )
+    found = np.concatenate(gaps).tolist()
+    return ({"teacher_gap": _mean(found)} if found else {}) | (
+        {"teacher_coverage": len(found) / tokens} if tokens else {}
     )
 
 

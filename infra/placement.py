@@ -1,11 +1,13 @@
 """Which worker goes on which device. Pure arithmetic, so that every layout can be tested anywhere."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 
 from pawl.components.errors import InputError
 from pawl.components.recipe.rollout_rules import is_interactive
 from pawl.components.recipe.schema import Recipe, ResourceSettings
+from pawl.components.recipe.teacher_rules import hosts_by_name, teacher_key
 
 _THREADS_PER_GPU = 8
 _TRAINERS, _CRITICS, _ENGINES = "train.backend.workers", "algorithm.critic.workers", "rollout.engine.replicas"
@@ -29,6 +31,7 @@ class Placement:
     engines: list[int]  # The first bundle of each replica. None if the trainer itself samples.
     graders: list[int]
     threads: int
+    teachers: dict[int, list[int]] = field(default_factory=dict)  # By the first teacher with each checkpoint.
 
     @property
     def on_gpu(self) -> bool:
@@ -36,7 +39,7 @@ class Placement:
 
     @property
     def shared(self) -> bool:
-        return not set(self.trainers).isdisjoint(self.critics + self.engines)
+        return not set(self.trainers).isdisjoint(chain(self.critics, self.engines, *self.teachers.values()))
 
 
 def stated_hardware(resources: ResourceSettings) -> list[Hardware]:
@@ -45,7 +48,8 @@ def stated_hardware(resources: ResourceSettings) -> list[Hardware]:
     return [Hardware(_THREADS_PER_GPU * max(gpus, 1), gpus)] * resources.nodes
 
 
-def plan_placement(recipe: Recipe, cluster: Sequence[Hardware]) -> Placement:
+def plan_placement(recipe: Recipe, cluster: Sequence[Hardware], teachers: Sequence[int] | None = None) -> Placement:
+    """`teachers` are those that need a pool, once their weights have been compared."""
     resources = recipe.resources
     if len(cluster) < resources.nodes:
         raise InputError(
@@ -58,9 +62,10 @@ def plan_placement(recipe: Recipe, cluster: Sequence[Hardware]) -> Placement:
         raise InputError(f"resources.gpus_per_node is {gpus_per_node}, but a node has only {present}.")
 
     gpus = gpus_per_node * resources.nodes
-    wanted = _wanted_sizes(recipe)
+    teacher_keys = {x: f"{teacher_key(recipe, x)}.workers" for x in teachers or hosts_by_name(recipe)}
+    wanted = _wanted_sizes(recipe) | {key: recipe.teachers[x].workers for x, key in teacher_keys.items()}
     pools = _lay_out(wanted, gpus, recipe)
-    for key in [key for key in pools if key != _ENGINES]:
+    for key in [key for key in pools if key in (_TRAINERS, _CRITICS)]:
         is_stated = wanted[key] is not None or bool(gpus and resources.gpus_per_node != "auto")
         _require_even_division(recipe, key, len(pools[key]), is_stated)
     devices = max(bundles[-1] for bundles in pools.values()) + 1
@@ -97,6 +102,7 @@ def plan_placement(recipe: Recipe, cluster: Sequence[Hardware]) -> Placement:
         # Graders work while the models wait, so they use the same cores.
         graders=[index % devices for index in range(recipe.environment.workers if recipe.on_policy else 0)],
         threads=max(int(cores), 1),
+        teachers={index: pools[key] for index, key in teacher_keys.items()},
     )
 
 
@@ -115,8 +121,10 @@ def _lay_out(wanted: dict[str, int | None], gpus: int, recipe: Recipe) -> dict[s
     """With devices of their own, the pools of no stated size divide the GPUs that the others leave."""
     pools, first, resources = {}, 0, recipe.resources
     free, undecided = gpus - sum(filter(None, wanted.values())), list(wanted.values()).count(None)
+    multiples = dict.fromkeys((_TRAINERS, _CRITICS), recipe.train.backend.rank_multiple)
+    multiples[_ENGINES] = recipe.rollout.engine.tensor_parallel
     for key, size in wanted.items():
-        multiple = recipe.rollout.engine.tensor_parallel if key == _ENGINES else recipe.train.backend.rank_multiple
+        multiple = multiples.get(key, 1)
         if size is None:
             if not gpus:
                 size = -(-resources.nodes // multiple) * multiple

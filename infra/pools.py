@@ -1,6 +1,6 @@
 """A run's pools, and how those that hold a model share devices and weights."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -28,10 +28,13 @@ from pawl.infra.workers.engine import EngineWorker, Replica, SamplingTrainerWork
 from pawl.infra.workers.grader import GraderWorker
 from pawl.infra.workers.rows import OfflineTrainerWorker
 from pawl.infra.workers.setup import WorkerSetup
+from pawl.infra.workers.teacher import TeacherWorker
 from pawl.infra.workers.trainer import CriticWorker, TrainerWorker
 
 # Only numbers for Ray, by which every pool fits on one GPU. The bundle has reserved all of it.
-_GPU_SHARE, _GRADER_GPU_SHARE = 0.25, 0.001
+_MODELS_GPU_SHARE, _GRADER_GPU_SHARE = 0.75, 0.001
+
+Call = tuple[Pool[Any], Callable[..., Result], tuple[Any, ...]]
 
 
 class Pools:
@@ -40,7 +43,7 @@ class Pools:
     def __init__(self, placement: Placement, site: Site, setup: WorkerSetup, rows: Any = None) -> None:
         """`rows` is the training set, or a Ray reference to it, for the pool that draws from it."""
         recipe, engine = setup.recipe, setup.recipe.rollout.engine
-        model = Needs(_GPU_SHARE * placement.on_gpu)
+        model = Needs(round(_MODELS_GPU_SHARE / (3 + len(placement.teachers)), 3) * placement.on_gpu)
         sampling = replace(model, python=None if engine.is_external else engine.python)  # Theirs is for a child.
         # Each round that is ahead may be with the graders, and the flow needs them too.
         threads = recipe.rollout.max_age + 2 if recipe.rollout.max_age else 1
@@ -49,14 +52,17 @@ class Pools:
         self.critic_pool: Pool[TrainerWorker] = Pool("critic", site, placement.critics, model)
         self.engine_pool: Pool[Any] = Pool("engine", site, placement.engines, sampling, engine.timeout)
         self.graders: Pool[GraderWorker] = Pool("grader", site, placement.graders, grading)
+        self.teachers = {
+            x: Pool[TeacherWorker](f"teacher{x}", site, own, model) for x, own in placement.teachers.items()
+        }
         pools: tuple[Pool[Any], ...] = (self.trainer_pool, self.critic_pool, self.engine_pool, self.graders)
         trainer_kind: type[TrainerWorker] = TrainerWorker if recipe.on_policy else OfflineTrainerWorker
         if engine.type == "megatron":
             trainer_kind, self.engine_pool = SamplingTrainerWorker, self.trainer_pool
         kinds: list[type] = [trainer_kind, CriticWorker, EngineWorker, GraderWorker]
-        self._kinds = dict(zip(pools, kinds, strict=True))
+        self._kinds = dict(zip(pools, kinds, strict=True)) | dict.fromkeys(self.teachers.values(), TeacherWorker)
         self.sampler = Sampler(self.engine_pool, site, recipe.rollout)
-        self.all = [pool for pool in pools if len(pool)]
+        self.all = [pool for pool in self._kinds if len(pool)]
         self.learners = [pool for pool in (self.trainer_pool, self.critic_pool) if len(pool)]
         self.placement = placement
         self.trainer_at: Progress | None = None  # Of all the learners. None while they are at no whole step.
@@ -64,7 +70,7 @@ class Pools:
         self.site, self._setup, self._rows = site, setup, rows
         self.engine_is_probed = not placement.engines  # Whether they have shown that an update reaches them.
         self._awake: list[Pool[Any]] = []
-        self._is_linked = self._is_sending = False
+        self._is_linked = self._is_sending = self._lacks_heads = False
 
     def take_devices(self) -> None:
         """At the start, and after the loss of a node."""
@@ -85,12 +91,15 @@ class Pools:
             self.engine_is_probed, self._is_linked = not self.placement.engines, False
         if self.engine_pool in missing and engine.is_external and self.placement.on_gpu and self.placement.shared:
             # They size their caches by the memory that is free as they start.
-            for pool in (pool for pool in self.learners if pool.is_up):
+            for pool in (pool for pool in self.all if pool.is_up and pool is not self.graders):
                 pool.call(_sleep)
             self._start_together([self.engine_pool])
             self.engine_pool.call(_sleep)
+        self._lacks_heads |= self.trainer_pool in missing and self._setup.recipe.algorithm.type == "xtoken"
         self._start_together([pool for pool in missing if not pool.is_up])
         self._awake = [pool for pool in self.all if pool is not self.graders]
+        if self._lacks_heads:
+            self._lend_heads()
         self.trainers()
 
     def leave_lost_nodes(self) -> list[str]:
@@ -140,11 +149,16 @@ class Pools:
         return self.holding(self.engine_pool)
 
     def on_learners(self, method: Callable[..., Result], *args: Any) -> list[list[Result]]:
-        """The same call on the trainer and the critic, by pool and rank: in turns if they share devices."""
+        """The same call on the trainer and the critic."""
+        return list(self.together([(pool, method, args) for pool in self.learners]))
+
+    def together(self, calls: Sequence[Call[Result]]) -> Iterator[list[Result]]:
+        """Each call's results by rank, as it ends. The pools work at once or, if they share devices, in turns."""
         if self.placement.shared:
-            return [self.holding(pool).call(method, *args) for pool in self.learners]
-        calls = [[pool.submit(rank, method, *args) for rank in range(len(pool))] for pool in self.learners]
-        return [pool.wait(references, method) for pool, references in zip(self.learners, calls, strict=True)]
+            yield from (self.holding(pool).call(method, *args) for pool, method, args in calls)
+            return
+        begun = [[pool.submit(rank, method, *args) for rank in range(len(pool))] for pool, method, args in calls]
+        yield from (pool.wait(references, method) for (pool, method, _), references in zip(calls, begun, strict=True))
 
     def grade(self, entry: str, batch: Batch) -> list[Outcome]:
         return [outcome for share in self.graders.call(GraderWorker.score, entry, batch) for outcome in share]
@@ -156,6 +170,14 @@ class Pools:
                 weight_sync.send_buckets(self.trainer_pool, engines, self._link_engines())
             engines.call(Replica.commit_weights, version)
             self.engine_is_current, self._is_sending = True, False
+
+    def _lend_heads(self) -> None:
+        """Ray takes them from the teachers to the trainer's ranks, and the driver never holds one."""
+        for index, pool in self.teachers.items():
+            head, *others = [self.holding(pool).submit(rank, TeacherWorker.head) for rank in range(len(pool))]
+            pool.wait([pool.submit(0, _arrived, head), *others], TeacherWorker.head)
+            self.trainers().call(TrainerWorker.borrow_head, index, head)
+        self._lacks_heads = False
 
     def _link_engines(self) -> int | None:
         """Returns the replica that needs no link, as it is on the device of the trainer's first rank."""
@@ -189,8 +211,14 @@ class Pools:
         ):
             bundles = [first + offset for first in self.placement.engines for offset in range(width)]
             setup = replace(setup, engine_gpus=self.site.reservation.gpu_ids(bundles))
+        for index in (index for index, teacher in self.teachers.items() if teacher is pool):
+            return pool.start(kind, setup, index, as_ranks=setup.recipe.teachers[index].shard)
         rows = [self._rows] if issubclass(kind, Replica | OfflineTrainerWorker) else []
         return pool.start(kind, setup, *rows, as_ranks=pool in self.learners)
+
+
+def _arrived(worker: Any, value: object) -> None:
+    """Ray makes this call only once the value exists."""
 
 
 def _sleep(worker: Any) -> None:
@@ -207,7 +235,7 @@ def open_pools(
 ) -> Iterator[Pools]:
     """They have yet to take their devices and start their workers. `earlier` are the recipes of a fork's parents."""
     cluster = cluster_hardware()
-    placement = plan_placement(inputs.recipe, cluster)
+    placement = plan_placement(inputs.recipe, cluster, inputs.algorithm.teacher_hosts)
     with ExitStack() as stack:
         shipment = stack.enter_context(Shipment(directory, partial(cargo_of, inputs, earlier), stop, note))
         reservation = Reservation(bundles_by_node(placement, inputs.recipe.resources, cluster), stop, note)

@@ -11,12 +11,14 @@ from pawl.pipelines.initialising import init
 from pawl.pipelines.inspecting import status, ui
 from pawl.pipelines.installing import install_engine
 from pawl.pipelines.nodes import node
+from pawl.pipelines.projecting import build_projection, show_projection
 from pawl.pipelines.scoring import score
 from pawl.pipelines.serving import serve
 from pawl.pipelines.training import train
 from pawl.pipelines.verifying import verify
 
 __all__ = [
+    "build_projection",
     "check",
     "evaluate",
     "export",
@@ -27,6 +29,7 @@ __all__ = [
     "rerun",
     "score",
     "serve",
+    "show_projection",
     "status",
     "train",
     "ui",

@@ -9,6 +9,7 @@ import numpy as np
 
 from pawl.components.algorithm_inputs import learners
 from pawl.components.data.findings import census, first_example
+from pawl.components.distillation.inputs import as_model
 from pawl.components.engines.external.environment import require_engine
 from pawl.components.errors import InputError
 from pawl.components.handles import Progress
@@ -16,6 +17,7 @@ from pawl.components.inputs import Inputs, open_inputs
 from pawl.components.models.files import ModelFiles, find_files, load_config, longest_sample
 from pawl.components.recipe.keys import as_mapping
 from pawl.components.recipe.schema import Recipe
+from pawl.components.recipe.teacher_rules import teacher_key
 from pawl.components.records import Role
 from pawl.components.serving.access import api_key
 from pawl.components.trainers.megatron.support import require_packages
@@ -43,12 +45,14 @@ def check(
         if recipe_only:
             return result
         files, longest = _settings_of_models(resolved)
-        return result | {"layout": describe_layout(resolved, files, placement, longest)}
+        teachers = {x: _settings_of_teacher(resolved, x) for x in placement.teachers}
+        return result | {"layout": describe_layout(resolved, files, teachers, placement, longest)}
     inputs = checked_inputs(resolved)
     data, files = _data_figures(inputs), learners(inputs.model.files, inputs.algorithm.critic)
     new_tokens = resolved.rollout.max_new_tokens if resolved.on_policy else 0
     longest = min(data["lengths"]["max"] + new_tokens, inputs.model.max_length)
-    layout = describe_layout(resolved, files, _planned(resolved), longest)
+    teachers = {x: inputs.algorithm.teachers[x].model.files for x in inputs.algorithm.teacher_hosts}
+    layout = describe_layout(resolved, files, teachers, _planned(inputs), longest)
     return result | {"data": data, "layout": layout, "steps": inputs.total_steps(Progress()), "notes": inputs.notes()}
 
 
@@ -61,6 +65,13 @@ def _settings_of_models(recipe: Recipe) -> tuple[dict[Role, ModelFiles], int]:
         critic = find_files(name, None, "algorithm.critic.model", with_weights=False) if name else policy
         load_config(critic, recipe.model)
     return learners(policy, critic), longest
+
+
+def _settings_of_teacher(recipe: Recipe, index: int) -> ModelFiles:
+    settings = as_model(recipe, index)
+    files = find_files(settings.name, settings.revision, f"{teacher_key(recipe, index)}.name", with_weights=False)
+    load_config(files, settings)
+    return files
 
 
 def _data_figures(inputs: Inputs) -> dict[str, Any]:
@@ -94,7 +105,7 @@ def checked_inputs(recipe: Recipe) -> Inputs:
     inputs = open_inputs(recipe, read_repository)
     if recipe.train.backend.type == "megatron":
         require_packages(recipe.train.backend)
-    _planned(recipe)
+    _planned(inputs)
     engine = recipe.rollout.engine
     if engine.python and _runs_here() and not shutil.which(engine.python):
         raise InputError(f"rollout.engine.python: {engine.python} is not a program")
@@ -107,12 +118,13 @@ def checked_inputs(recipe: Recipe) -> Inputs:
     return inputs
 
 
-def _planned(recipe: Recipe) -> Placement:
+def _planned(inputs: Inputs) -> Placement:
+    recipe, teachers = inputs.recipe, inputs.algorithm.teacher_hosts
     if not _runs_here():
-        return plan_placement(recipe, stated_hardware(recipe.resources))
+        return plan_placement(recipe, stated_hardware(recipe.resources), teachers)
     import torch
 
-    return plan_placement(recipe, [Hardware(os.cpu_count() or 1, torch.cuda.device_count())])
+    return plan_placement(recipe, [Hardware(os.cpu_count() or 1, torch.cuda.device_count())], teachers)
 
 
 def _runs_here() -> bool:

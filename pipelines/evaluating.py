@@ -14,6 +14,7 @@ from pawl.components.evaluation import paired_difference
 from pawl.components.handles import Metrics
 from pawl.components.inputs import open_held_out
 from pawl.components.models.files import find_files
+from pawl.components.recipe.data_rules import has_rewards
 from pawl.components.recipe.keys import as_mapping
 from pawl.components.recipe.load import load_recipe
 from pawl.components.recipe.schema import Recipe
@@ -54,6 +55,8 @@ def evaluate(
     recipe, own_model = _recipe_and_model(source, overrides, data, k)
     if not recipe.data.has_validation:
         raise InputError("data.validation or --data is required: it names the rows to evaluate on")
+    if recipe.on_policy and not recipe.teachers and not has_rewards(recipe, "validation"):
+        raise InputError("environment.type is none, so there is nothing to evaluate by")
     prepare_environment()
     names = [os.fspath(name) for name in (model or own_model, against) if name]
     for name in names:

@@ -1,4 +1,4 @@
-"""Make a user's project: a recipe, a reward, sample data, a DVC pipeline and Prefect deployments."""
+"""Make a user's project: a recipe, sample data, a DVC pipeline and what else its template has."""
 
 import os
 import shutil
@@ -10,16 +10,19 @@ from pawl.components.errors import InputError
 from pawl.components.storage.files import write_lines
 from pawl.infra.environment import prepare_environment
 
-_TEMPLATE = Path(__file__).parent / "project"
+_TEMPLATES = Path(__file__).parent / "projects"
+_SAMPLES = {"grpo": None, "xtoken": "solutions"}  # The subset of the word problems that each begins with.
 _RAW_DATA = "data/raw.jsonl"
 _SAMPLE_ROWS = 640
 _IGNORED = "/runs/\n__pycache__/\n"
 
 
-def init(folder: str | os.PathLike[str] = ".") -> list[str]:
+def init(folder: str | os.PathLike[str] = ".", template: str = "grpo") -> list[str]:
     """Returns the files made. It overwrites none, and starts a Git and a DVC repository where there is none."""
     root = Path(folder).absolute()
-    templates = sorted(path for path in _TEMPLATE.iterdir() if path.is_file())
+    if template not in _SAMPLES:
+        raise InputError(f"The template must be {' or '.join(_SAMPLES)}, not {template!r}.")
+    templates = sorted(path for path in (_TEMPLATES / template).iterdir() if path.is_file())
     made = [*(path.name for path in templates), _RAW_DATA]
     if root.exists() and not root.is_dir():
         raise InputError(f"{root} is not a folder.")
@@ -36,9 +39,9 @@ def init(folder: str | os.PathLike[str] = ".") -> list[str]:
     if not (root / ".dvc").exists():
         with Repo.init(str(root), subdir=not (root / ".git").exists()) as repo, repo.config.edit() as config:
             config["core"].update(analytics=False, check_update=False)
-    for template in templates:
-        shutil.copyfile(template, root / template.name)
-    write_lines(root / _RAW_DATA, word_problems.generate("train")[:_SAMPLE_ROWS])
+    for file in templates:
+        shutil.copyfile(file, root / file.name)
+    write_lines(root / _RAW_DATA, word_problems.generate("train", _SAMPLES[template])[:_SAMPLE_ROWS])
     with (root / ".gitignore").open("a") as ignored:
         ignored.write(f"\n{_IGNORED}" if ignored.tell() else _IGNORED)
     with Repo(str(root)) as repo:

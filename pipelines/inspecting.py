@@ -33,6 +33,7 @@ def status(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
         "metrics": lines[-1] if lines else {},
         "validation": [
             {"step": line["step"], **{name: line.get(f"validation/{name}") for name in ("accuracy", "loss")}}
+            | ({"teacher_gap": line["validation/teacher_gap"]} if "validation/teacher_gap" in line else {})
             for line in lines
             if "validation/samples" in line
         ],
@@ -50,7 +51,7 @@ def before_and_after(run: dict[str, Any]) -> tuple[Row, Row] | None:
     """The first and last validation's samples for the prompt whose reward rose most. `run` is a `status`."""
     directory = RunDirectory(Path(run["run_dir"]))
     paths = [directory.rollouts_file(step, held_out=True) for step in (0, run["step"])]
-    if not all(path.exists() for path in paths):
+    if "validation/accuracy" not in run["metrics"] or not all(path.exists() for path in paths):
         return None
     before, after = ({row["prompt"]: row for row in map(json.loads, path.read_text().splitlines())} for path in paths)
     pairs = [(row, after[prompt]) for prompt, row in before.items() if prompt in after]

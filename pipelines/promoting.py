@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pawl.components.errors import InputError
 from pawl.components.inputs import training_rows_digest
+from pawl.components.recipe.data_rules import has_rewards
 from pawl.components.recipe.schema import Recipe
 from pawl.components.storage import files
 from pawl.components.storage.lineage import fixed_settings
@@ -30,9 +31,9 @@ class Comparison:
 
 
 def require_promotable(recipe: Recipe) -> None:
-    if not recipe.on_policy:
+    if not has_rewards(recipe, "validation"):
         raise InputError(
-            f"Retraining compares models by their reward, and algorithm.type {recipe.algorithm.type} has none."
+            f"Retraining compares models by their reward, and this {recipe.algorithm.type} recipe has none."
         )
     if not recipe.data.has_validation or recipe.mode != "train" or not recipe.logging.register:
         raise InputError(

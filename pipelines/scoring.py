@@ -15,7 +15,7 @@ from pawl.components.environments.identity import graders
 from pawl.components.environments.row_checks import check_row
 from pawl.components.errors import InputError
 from pawl.components.recipe.data import EnvironmentSettings
-from pawl.components.recipe.data_rules import environments
+from pawl.components.recipe.data_rules import environments, has_rewards
 from pawl.components.recipe.episodes import PlayedSettings
 from pawl.components.recipe.schema import Recipe
 from pawl.components.records import Row
@@ -31,8 +31,8 @@ def score(recipe: RecipeSource, file: str | os.PathLike[str], *overrides: str) -
 
 def scored_rows(recipe: RecipeSource, file: str | os.PathLike[str], overrides: Sequence[str]) -> Iterator[Row]:
     resolved = resolve_recipe(recipe, overrides)
-    if not resolved.on_policy:
-        raise InputError(f"algorithm.type {resolved.algorithm.type} has no reward to score with")
+    if not has_rewards(resolved):
+        raise InputError(f"this {resolved.algorithm.type} recipe has no reward to score with")
     if not graders(resolved):
         raise InputError(_only_when_played(next(iter(environments(resolved).values()))))
     sources = resolved.data.sources()

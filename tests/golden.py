@@ -13,6 +13,10 @@ import torch
 from pawl.components.advantages.estimate import estimate
 from pawl.components.advantages.groups import gdpo_advantages, grpo_advantages
 from pawl.components.advantages.shaping import prob_errors, shape_rewards
+from pawl.components.distillation.alignment import Chunk, chunk_numbers
+from pawl.components.distillation.lent import FrozenHead, LentTeacher, teaching_names
+from pawl.components.distillation.nemo_alignment import align_like_nemo
+from pawl.components.distillation.projection import Projection
 from pawl.components.episodes.splice import splice
 from pawl.components.losses.base import LossBatch, sum_counts
 from pawl.components.losses.clipped import ClippedLoss
@@ -20,7 +24,9 @@ from pawl.components.losses.kl import kl_estimate
 from pawl.components.losses.likelihood import LikelihoodLoss
 from pawl.components.losses.preference import DpoLoss, RewardModelLoss
 from pawl.components.losses.tally import Tally
+from pawl.components.losses.top_k import TOP_IDS, TOP_LOGPROBS, TopKLoss
 from pawl.components.losses.value import ValueLoss, with_explained_variance
+from pawl.components.losses.xtoken import XTokenLoss
 from pawl.components.models.distribution import log_distribution
 from pawl.components.packing.bins import pack_bins, raise_to_multiple
 from pawl.components.packing.buckets import length_buckets, padded_width
@@ -32,16 +38,22 @@ from pawl.components.recipe.algorithms import (
     GrpoSettings,
     KlSettings,
     LossSettings,
+    OpdSettings,
     PpoSettings,
     ShapingSettings,
+    XTokenSettings,
 )
+from pawl.components.recipe.teachers import TeacherSettings, TopKSettings, XTokenDivergenceSettings
 from pawl.components.records import (
     ADVANTAGES,
     OLD_LOGPROBS,
     REFERENCE_LOGPROBS,
     RETURNS,
     SAMPLER_LOGPROBS,
+    TEACHER_CHUNKS,
+    TEACHER_LOGPROBS,
     VALUES,
+    Annotation,
     Grade,
     Sample,
     Sampling,
@@ -52,16 +64,15 @@ COLUMNS = {
     "generation_logprobs": SAMPLER_LOGPROBS,
     "reference_logprobs": REFERENCE_LOGPROBS,
     "prev_logprobs": OLD_LOGPROBS,
+    "teacher_logprobs": TEACHER_LOGPROBS,
+    "teacher_chunks": TEACHER_CHUNKS,
     "advantages": ADVANTAGES,
     "returns": RETURNS,
     "values": VALUES,
     "old_values": VALUES,
 }
 OWN_FILE = Path(__file__).with_name("golden.json")
-
-
-class NotBuiltError(Exception):
-    pass
+TEACHER = TeacherSettings(name="unused")
 
 
 def _samples(inputs):
@@ -132,6 +143,67 @@ def reinforce_plus_plus_advantage(settings, inputs):
 def raw_reward_advantage(settings, inputs):
     options = AdvantageSettings(baseline="none", scale="none", whiten=settings["normalize_advantages"])
     return _estimate(GrpoSettings(advantage=options), inputs)
+
+
+def opd_advantage(settings, inputs):
+    chunks = np.cumsum(inputs["mask"], 1) - 1
+    return _estimate(OpdSettings(teachers=TEACHER), inputs | {"teacher_chunks": chunks})
+
+
+def _run_on_logits(loss, samples, inputs):
+    """For a loss with a reader. Its cross-entropy has no weight."""
+    logits = torch.tensor(inputs["student_logits"], dtype=torch.float32, requires_grad=True)
+    trained = logits.flatten(0, -2)[np.concatenate([sample.loss_mask for sample in samples])]
+    outputs = {"terms": loss.reader(samples, CPU)(trained, slice(None)).double(), "logprobs": torch.zeros(len(trained))}
+    output = loss(outputs, LossBatch.of(samples, CPU), sum_counts(loss, samples))
+    output.loss.backward()
+    return {"loss": output.loss.item(), "grad_student_logits": logits.grad, "metrics": Tally.of(output).metrics()}
+
+
+def distillation_loss(settings, inputs):
+    options = TopKSettings(
+        outside="zero" if settings["zero_outside_topk"] else "ignore",
+        direction=settings["kl_type"],
+        forward_weight=settings["mixed_kl_weight"],
+    )
+    samples = []
+    for sample, ids, logits in zip(
+        _samples(inputs), inputs["teacher_topk_indices"], inputs["teacher_topk_logits"], strict=True
+    ):
+        rest = np.pad(np.float32(logits), ((0, 0), (0, 1)))  # NeMo RL's variants do not read the remainder.
+        teaching = {TOP_IDS: np.array(ids)[sample.loss_mask], TOP_LOGPROBS: rest[sample.loss_mask]}
+        samples.append(sample.annotated(Annotation(teaching=teaching)))
+    return _run_on_logits(TopKLoss(options, LikelihoodLoss(), 0), samples, inputs)
+
+
+def xtoken_kd(settings, inputs):
+    divergence = XTokenDivergenceSettings(
+        method="gold_relaxed" if settings["xtoken_loss"] else "gold" if settings["gold_loss"] else "projected",
+        direction="reverse" if settings["reverse_kl"] else "forward",
+        temperature=settings["temperature"],
+        vocab_top_k=settings["vocab_topk"],
+        uncommon_top_k=settings["uncommon_topk"],
+    )
+    sides = [inputs[f"{side}_chunk_ids"] for side in ("student", "teacher")]
+    chunks = [
+        Chunk(*(range(ids.index(number), ids.index(number) + ids.count(number)) for ids in sides), is_exact)
+        for number, is_exact in enumerate(inputs["chunk_is_correct"])
+    ]
+    own, theirs = chunk_numbers(chunks, tuple(map(len, sides)), settings["exact_token_match_only"])
+    # Behind a last layer that changes nothing, the teacher's hidden states are its logits.
+    logits, names = np.float32(inputs["teacher_logits"]), teaching_names(0)
+    matrix = Projection(np.array(inputs["projection_indices"]), np.float32(inputs["projection_likelihoods"]), (), None)
+    lent = LentTeacher(0, TEACHER, FrozenHead(torch.eye(logits.shape[1])), matrix)
+    teaching = {names.chunks: theirs, names.features: logits, names.targets: np.zeros_like(theirs)}
+    sample = Sample("0", 0, own, np.ones(len(own), dtype=bool), {names.student_chunks: own}, teaching=teaching)
+    loss = XTokenLoss(XTokenSettings(teachers=TEACHER, divergence=divergence, ce_coef=0), 1, [lent])
+    return _run_on_logits(loss, [sample], inputs)
+
+
+def xtoken_alignment(settings, inputs):
+    chunks = align_like_nemo(inputs["student_tokens"], inputs["teacher_tokens"])
+    edges = [[x for side in chunk[:2] for x in ((side.start, side.stop) if side else (-1, -1))] for chunk in chunks]
+    return {"chunks": edges, "chunk_is_correct": [chunk.is_exact for chunk in chunks]}
 
 
 def gae(settings, inputs):
@@ -290,13 +362,12 @@ KINDS = {
         *(grpo_advantage, gdpo_advantage, reinforce_plus_plus_advantage, raw_reward_advantage, gae, reward_shaping),
         *(kl_estimator, clipped_pg_loss, seq_logprob_error_mask, value_loss, sft_loss, dpo_loss, reward_model_loss),
         *(sampling_logprobs, packing, dynamic_batching, prefix_splice),
+        *(opd_advantage, distillation_loss, xtoken_kd, xtoken_alignment),
     )
 }
 
 
 def mismatches(case, conventions):
-    if case["kind"] not in KINDS:
-        raise NotBuiltError
     settings = conventions.get(f"{case['kind']}_defaults", {}) | case["settings"]
     expected = {name: value for name, value in case["expected"].items() if name != "bins"}  # For information only.
     return list(_compare(KINDS[case["kind"]](settings, case["inputs"]), expected, conventions["tolerance"]))
@@ -320,19 +391,16 @@ def _compare(results, expected, tolerance):
 
 def main(path):
     golden = json.loads(Path(path).read_text())
-    passed = failed = skipped = 0
+    passed = failed = 0
     for case in golden["cases"]:
         try:
             problems = mismatches(case, golden["conventions"])
-        except NotBuiltError:
-            skipped += 1
-            continue
         except Exception as error:
             problems = [repr(error)]
         for problem in problems:
             print(f"FAILED {case['name']}: {problem}")
         passed, failed = passed + (not problems), failed + bool(problems)
-    print(f"{passed} passed, {failed} failed" + (f", {skipped} skipped" if skipped else ""))
+    print(f"{passed} passed, {failed} failed")
     return int(failed > 0)
 
 

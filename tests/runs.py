@@ -33,7 +33,7 @@ def read_lines(path):
 def untimed_metrics(run_dir):
     lines = read_lines(run_dir / "metrics.jsonl")
     return [
-        {name: value for name, value in line.items() if not name.startswith(("timing/", "speculation/"))}
+        {name: value for name, value in line.items() if not name.startswith(("timing/", "speculation/", "cache/"))}
         for line in lines
     ]
 

@@ -9,12 +9,20 @@ from torch import Tensor
 from pawl.components.advantages.gae import gae
 from pawl.components.advantages.groups import gdpo_advantages, grpo_advantages
 from pawl.components.advantages.shaping import prob_errors, shape_rewards
+from pawl.components.advantages.teacher import opd_advantages
 from pawl.components.advantages.whitening import whiten
 from pawl.components.errors import PawlError
 from pawl.components.losses.base import LossBatch
 from pawl.components.losses.kl import kl_estimate
 from pawl.components.own_maths import call_own
-from pawl.components.recipe.algorithms import AdvantageSettings, GrpoSettings, PpoSettings, ShapingSettings
+from pawl.components.recipe.algorithms import (
+    AdvantageSettings,
+    CriticFreeSettings,
+    OpdSettings,
+    PpoSettings,
+    ShapingSettings,
+    TaughtOnPolicySettings,
+)
 from pawl.components.records import (
     ADVANTAGES,
     OLD_LOGPROBS,
@@ -34,7 +42,7 @@ class Estimate:
 
 
 def estimate(
-    settings: GrpoSettings | PpoSettings, max_new_tokens: int, samples: Sequence[Sample], device: torch.device
+    settings: CriticFreeSettings | PpoSettings, max_new_tokens: int, samples: Sequence[Sample], device: torch.device
 ) -> Estimate:
     shaping, names = settings.shaping, [ADVANTAGES, *[RETURNS] * isinstance(settings, PpoSettings)]
     notes = {sample.id: Annotation(dict.fromkeys(names, sample.spread(0)), weight=0.0) for sample in samples}
@@ -55,9 +63,7 @@ def estimate(
 
         penalties = torch.zeros_like(batch.sample_index, dtype=torch.float64)
         if settings.kl_coef and settings.kl.applied_to != "loss":
-            old = batch.columns.get(UNFILTERED_OLD_LOGPROBS, batch.columns.get(OLD_LOGPROBS))
-            assert old is not None
-            divergence = kl_estimate(old, batch.columns[REFERENCE_LOGPROBS], settings.kl)
+            divergence = kl_estimate(_unfiltered_old(batch), batch.columns[REFERENCE_LOGPROBS], settings.kl)
             penalties, figures["kl_penalty"] = settings.kl_coef * divergence, divergence.mean().item()
         columns = {name: x.cpu().split(batch.lengths.tolist()) for name, x in _columns(batch, penalties, settings)}
         for index, (sample, weight) in enumerate(zip(counted, weights.tolist(), strict=True)):
@@ -68,21 +74,31 @@ def estimate(
     return Estimate(notes, figures)
 
 
-def _columns(batch: LossBatch, penalties: Tensor, settings: GrpoSettings | PpoSettings) -> list[tuple[str, Tensor]]:
+def _columns(
+    batch: LossBatch, penalties: Tensor, settings: CriticFreeSettings | PpoSettings
+) -> list[tuple[str, Tensor]]:
     in_reward, others = penalties * (settings.kl.applied_to == "reward"), []
     if isinstance(settings, PpoSettings):
         advantages, returns = gae(batch, batch.columns[VALUES], -in_reward, settings.advantage)
         others.append((RETURNS, returns))
+    elif settings.learns_from_rewards:
+        rewarded = replace(batch, rewards=batch.rewards - batch.sample_sum(in_reward))
+        coef = settings.reward_coef if isinstance(settings, TaughtOnPolicySettings) else 1.0
+        advantages = coef * _without_critic(rewarded, settings.advantage)
     else:
-        advantages = _without_critic(
-            replace(batch, rewards=batch.rewards - batch.sample_sum(in_reward)), settings.advantage
-        )
+        advantages = torch.zeros_like(penalties)
+    if isinstance(settings, OpdSettings):
+        advantages = advantages + opd_advantages(batch, _unfiltered_old(batch))
     advantages = advantages - (penalties - in_reward)
     if settings.advantage.whiten:  # Each with the variance that NeMo RL uses for it.
         advantages = whiten(advantages, batch.weights[batch.sample_index], int(isinstance(settings, PpoSettings)))
     if settings.advantage.clip:
         advantages = advantages.clamp(*settings.advantage.clip)
     return [(ADVANTAGES, advantages), *others]
+
+
+def _unfiltered_old(batch: LossBatch) -> Tensor:
+    return batch.columns[UNFILTERED_OLD_LOGPROBS if UNFILTERED_OLD_LOGPROBS in batch.columns else OLD_LOGPROBS]
 
 
 def _without_critic(batch: LossBatch, settings: AdvantageSettings) -> Tensor:

@@ -24,3 +24,12 @@ class Environment(Protocol):
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
         """One grade for each attempt, in order."""
+
+
+class Ungraded:
+    """For `environment.type` none."""
+
+    batched = True
+
+    def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
+        return [Grade()] * len(attempts)

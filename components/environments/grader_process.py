@@ -10,7 +10,7 @@ import time
 from multiprocessing.connection import Connection
 
 from pawl.components.data.columns import Columns
-from pawl.components.environments.base import Environment
+from pawl.components.environments.base import Environment, Ungraded
 from pawl.components.environments.reasoning_tasks import ReasoningEnvironment
 from pawl.components.environments.unit_tests import CodeEnvironment
 from pawl.components.environments.user_function import FunctionEnvironment
@@ -21,6 +21,7 @@ from pawl.components.recipe.grading import (
     PythonSettings,
     ReasoningGymSettings,
     ScorerSettings,
+    UngradedSettings,
 )
 from pawl.components.recipe.schema import Recipe
 from pawl.components.records import Grade
@@ -35,6 +36,8 @@ def build_environment(recipe: Recipe, settings: GraderSettings) -> tuple[Environ
     if isinstance(settings, PythonSettings):
         function = FunctionEnvironment(settings.function, settings.timeout)
         return function, function.code_digest
+    if isinstance(settings, UngradedSettings):
+        return Ungraded(), None
     if isinstance(settings, CodeSettings):
         return CodeEnvironment(settings), None
     if isinstance(settings, ReasoningGymSettings):

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pawl.components.environments.isolation import IsolatedEnvironment
 from pawl.components.recipe.data import DataSource, EnvironmentSettings
 from pawl.components.recipe.data_rules import environments
-from pawl.components.recipe.grading import GraderSettings, MathSettings, ScorerSettings
+from pawl.components.recipe.grading import GraderSettings, MathSettings, ScorerSettings, UngradedSettings
 from pawl.components.recipe.schema import Recipe
 from pawl.components.storage.files import digest_of
 
@@ -61,7 +61,7 @@ def _way_of_grading(settings: EnvironmentSettings, source: DataSource) -> object
 
 
 def _code(recipe: Recipe, settings: GraderSettings) -> str | None:
-    if isinstance(settings, MathSettings):
+    if isinstance(settings, MathSettings | UngradedSettings):
         return None
     if isinstance(settings, ScorerSettings):
         from pawl.components.environments.scorer_files import inspect_scorer  # Imports transformers.

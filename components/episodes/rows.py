@@ -21,10 +21,15 @@ def read_task(row: Row, columns: Columns, settings: PlayedSettings) -> Conversat
 
 
 def gym_agent(row: Row, settings: GymSettings) -> str:
-    """The URL of the row's agent. With only one, a row need not name it."""
+    """The URL of the row's agent."""
+    return settings.agents[gym_agent_name(row, settings)]
+
+
+def gym_agent_name(row: Row, settings: GymSettings) -> str:
+    """With only one agent, a row need not name it."""
     name = nested(row, "agent_ref.name")
     if name is None and len(settings.agents) == 1:
         (name,) = settings.agents
     if not isinstance(name, str) or name not in settings.agents:
         raise ValueError(f"its agent_ref.name is {name!r}, and environment.agents has {', '.join(settings.agents)}")
-    return settings.agents[name]
+    return name

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pawl.components.records import Sample
 
-ModelOutput = Literal["logprobs", "unfiltered_logprobs", "entropy", "values"]
+ModelOutput = Literal["logprobs", "unfiltered_logprobs", "entropy", "values", "terms"]
 Totals = Mapping[str, float]
 
 
@@ -95,6 +95,35 @@ class Loss(Protocol):
 
     def __call__(self, outputs: Mapping[ModelOutput, Tensor], batch: LossBatch, totals: Totals) -> LossOutput:
         """This batch's share of the loss. `totals` are the counts summed over the whole update."""
+
+
+class LogitReader(Protocol):
+    """Turns whole rows of logits into a few `terms` for each trained token of a microbatch, a block at a time."""
+
+    @property
+    def terms(self) -> int: ...
+
+    @property
+    def widest_row(self) -> int:
+        """Of the logits that it makes itself, for the size of a block."""
+
+    @property
+    def may_begin(self) -> np.ndarray:
+        """For each token, whether a block may begin there."""
+
+    def __call__(self, logits: Tensor, tokens: slice) -> Tensor:
+        """[tokens, terms] from float32 [tokens, vocabulary]. It is called again for the backward pass."""
+
+
+@runtime_checkable
+class ReadsLogits(Protocol):
+    """A loss that needs more of the logits than fits in memory at once. It is given its reader's `terms`."""
+
+    def reader(self, samples: Sequence[Sample], device: torch.device) -> LogitReader: ...
+
+
+def reader_for(loss: Loss, samples: Sequence[Sample], device: torch.device) -> LogitReader | None:
+    return loss.reader(samples, device) if samples and isinstance(loss, ReadsLogits) else None
 
 
 class OverEveryToken:

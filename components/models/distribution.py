@@ -11,6 +11,12 @@ NUCLEUS_GUESS = 512
 _INFINITY_BITS = 0x7F800000
 
 
+def finish_logits(raw: Tensor, scale: float, cap: float | None) -> Tensor:
+    """What some families do after their last linear layer."""
+    logits = raw.float() if scale == 1 else raw.float() * scale
+    return torch.tanh(logits / cap) * cap if cap else logits
+
+
 def tempered(logits: Tensor, sampling: Sampling) -> Tensor:
     return logits if sampling.temperature in (0, 1) else logits / sampling.temperature
 

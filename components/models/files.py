@@ -50,6 +50,7 @@ class ModelInfo:
     stop_token_ids: tuple[int, ...]
     tokenizer_digest: str  # Of the vocabulary and the chat template.
     pad_token_id: int | None
+    tokenizer_size: int  # The model's vocabulary may be padded beyond it.
 
 
 def find_files(name: str, revision: str | None, key: str, with_weights: bool) -> ModelFiles:
@@ -152,7 +153,8 @@ def inspect_model(settings: ModelSettings) -> tuple[ModelInfo, Any]:
     pads = getattr(config, "pad_token_id", None), tokenizer.pad_token_id, tokenizer.eos_token_id
     pad = next((id for id in pads if id is not None), None)
     sizes = max_length, config.vocab_size
-    return ModelInfo(files, tokenizer_files, *sizes, tuple(sorted(stops)), tokenizer_digest, pad), tokenizer
+    known = max(tokenizer.get_vocab().values()) + 1
+    return ModelInfo(files, tokenizer_files, *sizes, tuple(sorted(stops)), tokenizer_digest, pad, known), tokenizer
 
 
 def longest_sample(config: Any, settings: ModelSettings) -> int:

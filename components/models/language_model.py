@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from pawl.components.errors import InputError, PawlError, brief
 from pawl.components.images.sight import Sight
 from pawl.components.models.attention import IMPLEMENTATION, Attention
+from pawl.components.models.distribution import finish_logits
 from pawl.components.models.division import Division, largest
 from pawl.components.models.files import weight_files
 from pawl.components.models.hardware import return_freed_memory
@@ -155,12 +156,12 @@ class LanguageModel(torch.nn.Module):
     def logits(self, features: Tensor) -> Tensor:
         if self.slow_reason is not None:
             return (features if self.value_head is None else features[:, : -self.value_head.in_features]).float()
-        logits = self.module.get_output_embeddings()(features).float()
+        return finish_logits(self.module.get_output_embeddings()(features), *self.logit_scale_and_cap)
+
+    @property
+    def logit_scale_and_cap(self) -> tuple[float, float | None]:
         scale = (getattr(self._config, "logit_scale", None) or 1) / (getattr(self._config, "logits_scaling", None) or 1)
-        if scale != 1:
-            logits = logits * scale
-        cap = getattr(self._config, "final_logit_softcapping", None)
-        return torch.tanh(logits / cap) * cap if cap else logits
+        return scale, getattr(self._config, "final_logit_softcapping", None)
 
     def values(self, features: Tensor) -> Tensor:
         assert self.value_head is not None

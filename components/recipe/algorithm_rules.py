@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from pawl.components.recipe.algorithms import GrpoSettings, LossSettings, OnPolicySettings, PpoSettings
-from pawl.components.recipe.data_rules import most_sampled_tokens
+from pawl.components.recipe.algorithms import CriticFreeSettings, LossSettings, OnPolicySettings, PpoSettings
+from pawl.components.recipe.data_rules import has_rewards, most_sampled_tokens
 from pawl.components.recipe.keys import is_json
 from pawl.components.recipe.optimisation import OptimizerSettings, ScheduleSettings
 from pawl.components.recipe.presets import stated_keys
 from pawl.components.recipe.rollout_rules import Idle, idle_rollout_keys, sampling_conflicts
 from pawl.components.recipe.schema import Recipe
+from pawl.components.recipe.teacher_rules import idle_teacher_keys, teacher_conflicts
 from pawl.components.user_code import is_reference
 
 
@@ -20,10 +21,11 @@ def algorithm_conflicts(recipe: Recipe) -> Iterator[str]:
         yield from (f"{key} has no effect {reason}" for key in stated if holds and f"{key}.".startswith(starts))
     for prefix, optimizer, schedule in optimisers(recipe):
         yield from _optimiser_conflicts(prefix, optimizer, schedule)
+    yield from teacher_conflicts(recipe)
     for key, reference in own_functions(recipe).items():
         if not is_reference(reference):
             yield f"algorithm.{key}.function must look like my_maths.py:{key}"
-    if isinstance(recipe.algorithm, GrpoSettings | PpoSettings):
+    if isinstance(recipe.algorithm, CriticFreeSettings | PpoSettings):
         yield from _rollout_conflicts(recipe, recipe.algorithm)
         yield from sampling_conflicts(recipe)
         yield from _loss_conflicts(recipe.algorithm.loss)
@@ -43,9 +45,7 @@ def follows_length(recipe: Recipe) -> bool:
 
 def own_functions(recipe: Recipe) -> dict[str, str]:
     """The references to the user's maths, by the section of `algorithm` that holds each."""
-    algorithm = recipe.algorithm
-    advantage = algorithm.advantage.function if isinstance(algorithm, GrpoSettings) else None
-    named = {"advantage": advantage, "loss": algorithm.loss.function}
+    named = {key: getattr(getattr(recipe.algorithm, key, None), "function", None) for key in ("advantage", "loss")}
     return {key: reference for key, reference in named.items() if reference is not None}
 
 
@@ -75,9 +75,11 @@ def _idle_keys(recipe: Recipe) -> Iterator[Idle]:
         uneven = "first_stage_layers last_stage_layers"
         yield backend.pipeline_parallel == 1, prefix, uneven, "without pipeline_parallel"
         yield not backend.overlap, prefix, "bucket_size", "without overlap"
+    yield from idle_teacher_keys(recipe)
     if not isinstance(algorithm, OnPolicySettings):
         reason = f"with algorithm.type {algorithm.type}, which samples nothing"
-        yield True, "", "mode rollout environment train.passes resources.colocate", reason
+        yield True, "", "mode rollout environment train.passes", reason
+        yield not recipe.teachers, "resources.", "colocate", reason
         yield True, "validation.", "samples_per_prompt max_new_tokens temperature top_k top_p", reason
         yield True, "health.", "flat_reward_steps failing_grader_steps drift_steps max_prob_error", reason
         yield True, "logging.", "sample_rollouts keep_rollouts", reason
@@ -106,7 +108,7 @@ def _idle_keys(recipe: Recipe) -> Iterator[Idle]:
         yield algorithm.critic.kind == "head", "algorithm.critic.", "model workers", "with kind head"
         is_replaced = gae.length_alpha and gae.value_lam is not None
         yield is_replaced, "algorithm.advantage.", "lam", "beside length_alpha and value_lam"
-    elif isinstance(algorithm, GrpoSettings):
+    elif isinstance(algorithm, CriticFreeSettings):
         own, by_component = algorithm.advantage.function, algorithm.advantage.per_component
         yield own, "algorithm.advantage.", "baseline scale per_component", "beside your own function"
         yield own or not by_component, "algorithm.advantage.", "weights", "without per_component"
@@ -127,7 +129,7 @@ def _optimiser_conflicts(prefix: str, optimizer: OptimizerSettings, schedule: Sc
         yield f"{prefix}schedule.phases: a constant phase has no end"
 
 
-def _rollout_conflicts(recipe: Recipe, algorithm: GrpoSettings | PpoSettings) -> Iterator[str]:
+def _rollout_conflicts(recipe: Recipe, algorithm: CriticFreeSettings | PpoSettings) -> Iterator[str]:
     train, rollout, shaping = recipe.train, recipe.rollout, algorithm.shaping
     if train.batch_size and rollout.size % train.batch_size:
         yield (
@@ -135,10 +137,13 @@ def _rollout_conflicts(recipe: Recipe, algorithm: GrpoSettings | PpoSettings) ->
             "(rollout.prompts_per_step x rollout.samples_per_prompt)"
         )
     compares = algorithm.dynamic_sampling is not None
-    if isinstance(algorithm, GrpoSettings) and not algorithm.advantage.function:
-        compares |= algorithm.advantage.baseline != "none" and recipe.mode == "train"
+    if isinstance(algorithm, CriticFreeSettings) and not algorithm.advantage.function:
+        compares |= algorithm.advantage.baseline != "none" and recipe.mode == "train" and algorithm.learns_from_rewards
         if algorithm.advantage.per_component and algorithm.kl_coef and algorithm.kl.applied_to == "reward":
             yield "algorithm.kl.applied_to reward cannot be combined with algorithm.advantage.per_component"
+    needs_rewards = algorithm.dynamic_sampling or (algorithm.learns_from_rewards and recipe.mode == "train")
+    if needs_rewards and not has_rewards(recipe, "train"):
+        yield "environment.type is none, but the algorithm needs rewards: name an environment, such as math"
     if compares and rollout.samples_per_prompt == 1:
         yield "rollout.samples_per_prompt is 1, but a baseline and dynamic sampling compare the samples of a prompt"
     if recipe.critic and train.steps and recipe.critic.warmup_steps >= train.steps:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pawl.components.recipe.optimisation import OptimizerSettings, ScheduleSettings
 from pawl.components.recipe.section import Section, key
+from pawl.components.recipe.teachers import TaughtSettings, TopKSettings, XTokenDivergenceSettings
 
 _OWN = "`file.py:name` of your own function that gives"
 
@@ -110,13 +111,49 @@ class OnPolicySettings(Section):
     )
     loss: LossSettings = key(LossSettings, "The policy loss.")
 
+    @property
+    def learns_from_rewards(self) -> bool:
+        return True
+
+    @property
+    def learns_from_advantages(self) -> bool:
+        return True
+
 
 @dataclass(frozen=True, kw_only=True)
-class GrpoSettings(OnPolicySettings):
+class CriticFreeSettings(OnPolicySettings):
+    advantage: AdvantageSettings = key(AdvantageSettings, "How rewards become advantages.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrpoSettings(CriticFreeSettings):
     type: Literal["grpo", "gspo", "dapo", "cispo", "gdpo", "reinforce_plus_plus", "rloo", "dr_grpo"] = key(
         "grpo", "Policy gradients with no critic. These differ only in their defaults."
     )
-    advantage: AdvantageSettings = key(AdvantageSettings, "How rewards become advantages.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaughtOnPolicySettings(TaughtSettings, CriticFreeSettings):
+    reward_coef: float = key(0.0, "Weight of the reward's advantage, beside the teacher's signal.", ge=0)
+
+    @property
+    def learns_from_rewards(self) -> bool:
+        return self.reward_coef > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpdSettings(TaughtOnPolicySettings):
+    type: Literal["opd"] = key("opd", "The advantage is the teacher's logprob less the student's, with any tokenizer.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillationSettings(TaughtOnPolicySettings):
+    type: Literal["distillation"] = key("distillation", "Match the teacher's top k on the student's own samples.")
+    divergence: TopKSettings = key(TopKSettings, "How the two are compared.")
+
+    @property
+    def learns_from_advantages(self) -> bool:
+        return self.learns_from_rewards
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,4 +204,45 @@ class RewardModelSettings(Section):
     loss: OwnLossSettings = key(OwnLossSettings, "By default the negative log-sigmoid of the difference.")
 
 
-AlgorithmSettings = GrpoSettings | PpoSettings | SftSettings | DpoSettings | RewardModelSettings
+@dataclass(frozen=True, kw_only=True)
+class TaughtOfflineSettings(TaughtSettings):
+    turns: Literal["all", "last"] = key("all", "Which of the assistant's turns carry loss.")
+    ce_coef: float = key(0.1, "Weight of the cross-entropy on the dataset's own tokens.", ge=0)
+    cache: str | None = key(None, "A folder for the teachers' outputs. Unset: `teachers` in Pawl's home.", path=True)
+    cache_gb: float = key(50.0, "The size at which it takes no more. 0 switches it off.", ge=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyDistillationSettings(TaughtOfflineSettings):
+    type: Literal["off_policy_distillation"] = key("off_policy_distillation", "Match the teacher's top k on a dataset.")
+    divergence: TopKSettings = key(TopKSettings, "How the two are compared.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class XTokenSettings(TaughtOfflineSettings):
+    type: Literal["xtoken"] = key("xtoken", "Match all the teachers on a dataset, with any tokenizers.")
+    divergence: XTokenDivergenceSettings = key(XTokenDivergenceSettings, "How the two are compared.")
+    alignment: Literal["bytes", "nemo"] = key("bytes", "Cut where both tokenizers do, or match tokens as NeMo RL does.")
+    exact_chunks_only: bool = key(False, "Leave out the chunks whose two sides spell different text.")
+    balance: bool = key(False, "Scale each sample's divergence to the size of its cross-entropy.")
+    combine: Literal["sum", "mean_logits", "best"] = key(
+        "sum", "Add up the teachers' terms, average their logits, or take for each sample the lowest cross-entropy."
+    )
+    weigh_by: Literal["ce", "entropy", "max_prob"] | None = key(
+        None, "In place of `weight`, a softmax over the teachers of how sure each is of the sample."
+    )
+    sharpness: float = key(1.0, "A factor within that softmax.", gt=0)
+    scale_by_vocabulary: bool = key(False, "Multiply a term by the log of its teacher's vocabulary over the least.")
+
+
+AlgorithmSettings = (
+    GrpoSettings
+    | PpoSettings
+    | SftSettings
+    | DpoSettings
+    | RewardModelSettings
+    | DistillationSettings
+    | OpdSettings
+    | OffPolicyDistillationSettings
+    | XTokenSettings
+)

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from pawl.components.recipe.data import DataSource, EnvironmentSettings
+from pawl.components.recipe.data import DataSource, EnvironmentSettings, Role
 from pawl.components.recipe.episodes import PlayedSettings
-from pawl.components.recipe.grading import MathSettings, PythonSettings, ScorerSettings
+from pawl.components.recipe.grading import MathSettings, PythonSettings, ScorerSettings, UngradedSettings
 from pawl.components.recipe.grading_rules import grading_conflicts
 from pawl.components.recipe.image_rules import vision_conflicts
 from pawl.components.recipe.keys import is_json
@@ -34,6 +34,14 @@ def most_sampled_tokens(recipe: Recipe) -> int:
     return min(filter(None, [limits.max_tokens, limits.max_turns * rollout.max_new_tokens]))
 
 
+def has_rewards(recipe: Recipe, *roles: Role) -> bool:
+    """Whether any dataset in these roles is graded. Rows that are split off for validation are in `train`."""
+    sources = recipe.data.sources(*roles) or recipe.data.sources()
+    return bool(recipe.on_policy) and any(
+        (x.environment or recipe.environment).type != "none" for x in sources.values()
+    )
+
+
 def needs_gpu_graders(recipe: Recipe) -> bool:
     return bool(recipe.on_policy) and any(isinstance(used, ScorerSettings) for used in environments(recipe).values())
 
@@ -52,7 +60,7 @@ def data_conflicts(recipe: Recipe) -> Iterator[str]:
     if data.validation_split and data.validation_split > 1 and data.validation_split % 1:
         yield "data.validation_split must be a share below 1, or a whole number of rows"
     if data.overlong == "truncate" and recipe.on_policy:
-        yield "data.overlong truncate is for sft, dpo and reward_model; a prompt that is cut asks something else"
+        yield "data.overlong truncate is for algorithms that sample nothing; a prompt that is cut asks something else"
     yield from _environment_conflicts("environment", recipe.environment)
     yield from _weight_conflicts(recipe)
     yield from vision_conflicts(recipe)
@@ -73,7 +81,8 @@ def data_conflicts(recipe: Recipe) -> Iterator[str]:
         if source.environment.workers != 1:
             yield f"data.{place}.environment.workers has no effect: environment.workers serve every dataset"
     is_unused = all(source.environment for source in stated.values())
-    if is_unused and recipe.environment != MathSettings(workers=recipe.environment.workers):
+    defaults = [kind(workers=recipe.environment.workers) for kind in (MathSettings, UngradedSettings)]
+    if is_unused and recipe.environment not in defaults:
         yield "environment has no effect, except for its workers: every dataset has its own"
 
 

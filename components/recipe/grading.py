@@ -87,4 +87,17 @@ class ReasoningGymSettings(SandboxedSettings):
     timeout: float = key(30.0, "Seconds that a task's scorer may take for one answer.", gt=0, le=86_400)
 
 
-GraderSettings = MathSettings | PythonSettings | ScorerSettings | CodeSettings | JudgeSettings | ReasoningGymSettings
+@dataclass(frozen=True, kw_only=True)
+class UngradedSettings(GradingSettings):
+    type: Literal["none"] = key("none", "No reward, for learning from a teacher alone or for collecting text.")
+
+
+GraderSettings = (
+    MathSettings
+    | PythonSettings
+    | ScorerSettings
+    | CodeSettings
+    | JudgeSettings
+    | ReasoningGymSettings
+    | UngradedSettings
+)

@@ -19,11 +19,12 @@ from pawl.components.recipe.keys import alternatives, sections, tags, takes_list
 from pawl.components.recipe.presets import apply_preset
 from pawl.components.recipe.rules import conflicts
 from pawl.components.recipe.schema import Recipe
+from pawl.components.recipe.teachers import TeacherSettings
 from pawl.components.recipe.yaml_text import MAX_CHARACTERS, parse_yaml
 
 DEFAULT_STEPS = 100
 _FIELDS = dict(walk())
-_PER_DATASET = ("data.train.", "data.validation.")  # Most of these keys repeat more usual ones.
+_PER_ITEM = ("data.train.", "data.validation.", "algorithm.teachers.")  # Most of these keys repeat more usual ones.
 _REFERENCES = ("function", "episode", "tools")  # Keys whose values look like file.py:name.
 _OTHER_LENGTH = {"train.steps": "epochs", "train.epochs": "steps"}
 
@@ -94,7 +95,9 @@ def _field_at(names: Iterable[str]) -> Field[Any] | None:
 
 
 def _is_shorthand(value: Any, field: Field[Any] | None) -> bool:
-    return isinstance(value, str) and field is not None and DataSource in sections(field)
+    return (
+        isinstance(value, str) and field is not None and not {DataSource, TeacherSettings}.isdisjoint(sections(field))
+    )
 
 
 def _with_paths(value: Any, base: Path, dotted: str = "") -> Any:
@@ -165,7 +168,7 @@ def _suggestion(name: str, prefix: str, siblings: list[str]) -> str:
     nearest = [prefix + match for match in difflib.get_close_matches(name, siblings, n=1)]
     elsewhere = [dotted for dotted in _FIELDS if dotted.rpartition(".")[2] == name]
     elsewhere = [dotted for dotted in elsewhere if dotted.startswith(prefix)] or elsewhere
-    elsewhere = [dotted for dotted in elsewhere if not dotted.startswith(_PER_DATASET)] or elsewhere
+    elsewhere = [dotted for dotted in elsewhere if not dotted.startswith(_PER_ITEM)] or elsewhere
     matches = elsewhere or nearest or difflib.get_close_matches(prefix + name, _FIELDS, n=1, cutoff=0.7)
     return f": did you mean {' or '.join(matches)}?" if matches else f": expected one of {', '.join(siblings)}"
 

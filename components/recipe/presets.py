@@ -7,6 +7,8 @@ from typing import Any
 from pawl.components.recipe.schema import Recipe
 
 _BY_LOSS = {"checkpoint.metric": "validation/loss", "checkpoint.higher_is_better": False}
+_TAUGHT = {"environment.type": "none", "rollout.samples_per_prompt": 4, "health.flat_reward_steps": None}
+_SUPERVISED = {"train.batch_size": 32, "train.optimizer.lr": 1e-5, **_BY_LOSS}
 PRESETS: dict[str, dict[str, Any]] = {
     "gspo": {
         "algorithm.loss.ratio": "sequence",
@@ -39,9 +41,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         "algorithm.loss.average": "fixed",
     },
     "ppo": {"algorithm.critic.optimizer.lr": 1e-5, "algorithm.kl.applied_to": "reward", "algorithm.kl.estimator": "k1"},
-    "sft": {"train.batch_size": 32, "train.optimizer.lr": 1e-5, **_BY_LOSS},
+    "sft": _SUPERVISED,
     "dpo": {"train.batch_size": 32},
     "reward_model": {"train.batch_size": 32, "train.optimizer.lr": 1e-5},
+    "distillation": _TAUGHT,
+    "opd": _TAUGHT,
+    "off_policy_distillation": _SUPERVISED | {"algorithm.divergence.direction": "forward"},
+    "xtoken": _SUPERVISED | {"algorithm.ce_coef": 1.0},
 }
 
 
@@ -59,7 +65,9 @@ def _implied_by_sampling(raw: dict[str, Any]) -> dict[str, Any]:
 
     is_asynchronous = bool(stated("rollout.max_age"))
     implied: dict[str, Any] = {"resources.colocate": False} if is_asynchronous else {}
-    if (is_asynchronous or stated("rollout.engine.fp8") is not None) and not stated("algorithm.loss.correction.type"):
+    has_advantages = stated("algorithm.type") != "distillation" or stated("algorithm.reward_coef")
+    is_off_policy = is_asynchronous or stated("rollout.engine.fp8") is not None
+    if is_off_policy and has_advantages and not stated("algorithm.loss.correction.type"):
         implied |= {"algorithm.loss.correction.type": "tis", "algorithm.loss.correction.high": 2.0}
     return implied
 

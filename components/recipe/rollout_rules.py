@@ -49,7 +49,11 @@ def sampling_conflicts(recipe: Recipe) -> Iterator[str]:
         yield "rollout.max_age needs an engine that can work while the trainer does, and type megatron cannot"
     elif rollout.max_age and recipe.resources.colocate:
         yield "rollout.max_age needs devices for the engine alone: set resources.colocate=false"
-    if (rollout.max_age or engine.fp8) and algorithm.loss.correction.type == "none":
+    if (
+        (rollout.max_age or engine.fp8)
+        and algorithm.learns_from_advantages
+        and algorithm.loss.correction.type == "none"
+    ):
         yield (
             f"with rollout.{'max_age' if rollout.max_age else 'engine.fp8'} the sampler is not the policy that is "
             "trained, which needs a correction such as algorithm.loss.correction={type: tis, high: 2}"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from pawl.components.recipe.algorithm_rules import algorithm_conflicts
 from pawl.components.recipe.algorithms import LossSettings
-from pawl.components.recipe.data_rules import data_conflicts
+from pawl.components.recipe.data_rules import data_conflicts, has_rewards
 from pawl.components.recipe.keys import is_json
 from pawl.components.recipe.presets import stated_keys
 from pawl.components.recipe.schema import Recipe, ValidationSettings
@@ -38,7 +38,7 @@ def idle_settings(recipe: Recipe) -> Iterator[str]:
         loss, usual = algorithm.loss, LossSettings()
         if (loss.clip_low, loss.clip_high, loss.dual_clip) != (usual.clip_low, usual.clip_high, None):
             yield "The ratio is always 1 with one update per rollout, so clipping has no effect. See train.batch_size."
-        needs_a_pass = algorithm.kl_coef or recipe.critic or algorithm.shaping.max_prob_error
+        needs_a_pass = algorithm.kl_coef or recipe.critic or recipe.teachers or algorithm.shaping.max_prob_error
         if recipe.train.logprob_tokens and not needs_a_pass:
             yield "train.logprob_tokens has no effect: with one update per rollout and no KL there is no logprob pass."
     if not recipe.data.has_validation and recipe.validation != ValidationSettings():
@@ -60,3 +60,6 @@ def _checkpoint_conflicts(recipe: Recipe) -> Iterator[str]:
         yield "checkpoint.metric must begin with train/ or validation/"
     if saving.keep_best and saving.metric.startswith("validation/") and not recipe.data.has_validation:
         yield f"checkpoint.metric {saving.metric} needs data.validation"
+    is_ungraded = recipe.on_policy and not has_rewards(recipe, "validation")
+    if saving.keep_best and saving.metric == "validation/accuracy" and is_ungraded:
+        yield "checkpoint.metric validation/accuracy needs an environment; without one there is validation/teacher_gap"

@@ -19,6 +19,7 @@ from pawl.components.recipe.megatron import MegatronSettings
 from pawl.components.recipe.optimisation import OptimizerSettings, ScheduleSettings
 from pawl.components.recipe.parallelism import TorchSettings
 from pawl.components.recipe.section import Section, key
+from pawl.components.recipe.teachers import TaughtSettings, TeacherSettings
 from pawl.components.records import Sampling
 
 BinPacking = Literal["first_fit_decreasing", "modified_first_fit_decreasing", "concatenative"]
@@ -143,7 +144,7 @@ class HealthSettings(Section):
 class ResourceSettings(Section):
     nodes: int = key(1, "Machines to use. More than one needs `RAY_ADDRESS`.", ge=1)
     gpus_per_node: int | Literal["auto"] = key("auto", "`auto` takes all that there are; 0 runs on CPUs.")
-    colocate: bool = key(True, "Trainer and engine take turns on the same devices, or each has its own.")
+    colocate: bool = key(True, "The pools that hold a model take turns on the same devices, or each has its own.")
     max_restarts: int = key(5, "Times to recover from a dead worker or server without finishing a step.", ge=0)
 
 
@@ -182,6 +183,11 @@ class Recipe(Section):
     @property
     def critic(self) -> CriticSettings | None:
         return self.algorithm.critic if isinstance(self.algorithm, PpoSettings) else None
+
+    @property
+    def teachers(self) -> tuple[TeacherSettings, ...]:
+        given = self.algorithm.teachers if isinstance(self.algorithm, TaughtSettings) else ()
+        return given if isinstance(given, tuple) else (given,)
 
     @property
     def shuffle_seed(self) -> int | None:

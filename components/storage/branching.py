@@ -12,8 +12,8 @@ import yaml
 from pawl.components.errors import InputError
 from pawl.components.handles import Stage
 from pawl.components.inputs import Inputs
-from pawl.components.recipe.algorithm_rules import follows_length
-from pawl.components.recipe.algorithms import GrpoSettings
+from pawl.components.recipe.algorithm_rules import follows_length, own_functions
+from pawl.components.recipe.algorithms import DistillationSettings, GrpoSettings, OpdSettings
 from pawl.components.recipe.keys import tags
 from pawl.components.recipe.load import load_recipe
 from pawl.components.storage import files, lineage
@@ -71,6 +71,8 @@ def branch(parent: RunDirectory, step: int, inputs: Inputs, path: Path, from_sta
     require_within_reach(parent, step)
     _require_same_model(theirs, ours, step)
     require_same_losses(_earlier_recipes(parent, step), _checkpoint_before(parent, step))
+    if theirs["settings"]["algorithm.type"] == "xtoken" and _checkpoint_before(parent, step) < step:
+        _require_same_teachers(theirs, ours, _checkpoint_before(parent, step))
     if (inputs.recipe.train.steps or step) < step:
         raise InputError(f"train.steps ({inputs.recipe.train.steps}) counts from the start, and the fork has {step}.")
 
@@ -111,12 +113,20 @@ def _require_same_model(theirs: dict[str, Any], ours: dict[str, Any], step: int)
     fixed = ("model.precision", *(_STATE_KEYS if step else ()))  # At step 0 there is no state yet.
     changed += [key for key in lineage.changed(theirs["settings"], ours["settings"]) if key.startswith(fixed)]
     types = {each["settings"]["algorithm.type"] for each in (theirs, ours)}
-    if step and len(types) > 1 and not types <= set(tags(GrpoSettings)):
+    if step and len(types) > 1 and not types <= {*tags(GrpoSettings), *tags(OpdSettings), *tags(DistillationSettings)}:
         changed = ["algorithm.type"]
     if changed:
         raise InputError(
             f"A fork goes on from its parent's weights and optimiser, so {' and '.join(changed)} cannot change. "
             "Start a new run from the model that `pawl export` writes."
+        )
+
+
+def _require_same_teachers(theirs: dict[str, Any], ours: dict[str, Any], checkpoint: int) -> None:
+    """X-Token's journal has the teachers' hidden states, which only their own last layers and matrices can read."""
+    if any("teacher" in name for part in ("hashes", "settings") for name in lineage.changed(theirs[part], ours[part])):
+        raise InputError(
+            f"With other teachers or matrices, the steps after {checkpoint} cannot be replayed. Fork at a checkpoint."
         )
 
 
@@ -129,7 +139,7 @@ def require_same_losses(earlier_recipes: list[dict[str, Any]], checkpoint: int) 
             recipe = load_recipe(earlier["recipe"])
             if load_own_maths(recipe)["loss code"] != earlier["loss_code"]:
                 raise InputError(
-                    f"{recipe.algorithm.loss.function} has been edited, so the steps after {checkpoint} cannot be "
+                    f"{own_functions(recipe)['loss']} has been edited, so the steps after {checkpoint} cannot be "
                     "replayed. Restore it and put the new loss in another file, or fork at a checkpoint."
                 )
 

@@ -4,13 +4,16 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pawl.components.errors import DamagedError, InputError
+
+if TYPE_CHECKING:
+    import numpy as np
 
 FORMAT_VERSION = 1
 
@@ -30,6 +33,13 @@ def digest_of(*values: Any) -> str:
 
 def _plain(value: Any) -> Any:
     return list(value) if isinstance(value, range) else asdict(value)
+
+
+def arrays_digest(arrays: Mapping[str, "np.ndarray"]) -> str:
+    digest = hashlib.sha256()
+    for key, array in sorted(arrays.items()):
+        digest.update(f"{key} {array.dtype.str} {array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()
 
 
 def hash_file(path: Path) -> str:

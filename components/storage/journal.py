@@ -7,7 +7,6 @@ ahead/generate-96-7be2.../                               from draw 96 on, for a 
 """
 
 import contextlib
-import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
@@ -26,7 +25,8 @@ from pawl.components.storage import files
 AHEAD = -1  # In place of a step.
 _DONE = "done.json"
 _SAMPLE_ARRAYS = ("token_ids", "loss_mask")
-_SAMPLE_VALUES = [field.name for field in fields(Sample) if field.name not in (*_SAMPLE_ARRAYS, "columns")]
+_SAMPLE_VALUES = [field.name for field in fields(Sample) if field.name not in (*_SAMPLE_ARRAYS, "columns", "teaching")]
+_TEACHING = "teaching:"  # Before a sample's id. These arrays have a hash of their own, so that they can stay unread.
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Journal:
             try:
                 if done := self.result(entry):
                     for group_id in done["groups"]:
-                        self._read(entry, group_id)
+                        self._read(entry, group_id, with_teaching=True)
                     sound.add(entry)
                     needs[self.folder / entry] = set(done["needs"])
             except DamagedError as error:
@@ -125,11 +125,15 @@ class Journal:
         for group in groups:
             own = {sample.id: notes[sample.id] for sample in group.samples}
             values = {name: {"grade": note.grade, "weight": note.weight} for name, note in own.items()}
-            self._write(entry, group.id, {"notes": values}, {name: note.columns for name, note in own.items()})
+            arrays = {name: note.columns for name, note in own.items()}
+            arrays |= {_TEACHING + name: note.teaching for name, note in own.items()}
+            self._write(entry, group.id, {"notes": values}, arrays)
 
-    def read(self, batch: Batch, group_ids: Iterable[int] | None = None) -> list[Group]:
+    def read(self, batch: Batch, group_ids: Iterable[int] | None = None, with_teaching: bool = False) -> list[Group]:
         """The batch's groups, or some of them, with every annotation applied."""
-        return [self._read_group(batch, group_id) for group_id in (batch.group_ids if group_ids is None else group_ids)]
+        return [
+            self._read_group(batch, id, with_teaching) for id in (batch.group_ids if group_ids is None else group_ids)
+        ]
 
     def plan(self, packed: PackedBatch) -> Plan:
         return [(Update(**update), Layout(**layout)) for update, layout in self._finished(packed.entry)["plan"]]
@@ -192,7 +196,7 @@ class Journal:
             raise DamagedError(f"{self.folder / entry} is missing")
         return done
 
-    def _read_group(self, batch: Batch, group_id: int) -> Group:
+    def _read_group(self, batch: Batch, group_id: int, with_teaching: bool = False) -> Group:
         record, arrays = self._read(batch.entries[0], group_id)
         samples = []
         for values in record["samples"]:
@@ -203,11 +207,12 @@ class Journal:
             typed["episode"] = values["episode"] and EpisodeRecord(**values["episode"])
             samples.append(Sample(**values | own | typed))
         for entry in batch.entries[1:]:
-            notes, arrays = self._read(entry, group_id)
+            notes, arrays = self._read(entry, group_id, with_teaching)
             for index, sample in enumerate(samples):
                 note = notes["notes"][sample.id]
                 grade = Grade(**note["grade"]) if note["grade"] else None
-                samples[index] = sample.annotated(Annotation(arrays.get(sample.id, {}), grade, note["weight"]))
+                columns, teaching = arrays.get(sample.id, {}), arrays.get(_TEACHING + sample.id, {})
+                samples[index] = sample.annotated(Annotation(columns, grade, note["weight"], teaching))
         prompt = record["prompt"] | {"token_ids": tuple(record["prompt"]["token_ids"])}
         prompt["media"] = tuple(prompt.get("media", ()))
         return Group(Prompt(**prompt), tuple(samples))
@@ -216,19 +221,23 @@ class Journal:
         self, entry: str, group_id: int, record: dict[str, Any], arrays: Mapping[str, Mapping[str, np.ndarray]]
     ) -> None:
         tensors = {f"{owner}/{name}": array for owner, named in arrays.items() for name, array in named.items()}
-        text = files.record_text(record | {"tensors": _digest(tensors)})
+        text = files.record_text(record | _digests(tensors))
         # `finish` syncs the folder once for all the groups.
         files.write_atomically(self._group_file(entry, group_id), save(tensors, {"record": text}), sync_folder=False)
 
-    def _read(self, entry: str, group_id: int) -> tuple[dict[str, Any], dict[str, dict[str, np.ndarray]]]:
+    def _read(
+        self, entry: str, group_id: int, with_teaching: bool = False
+    ) -> tuple[dict[str, Any], dict[str, dict[str, np.ndarray]]]:
         path = self._group_file(entry, group_id)
         try:
             with safe_open(path, "np") as stored:
-                tensors = {key: stored.get_tensor(key) for key in stored.keys()}  # noqa: SIM118 (not a dict)
+                keys = [key for key in list(stored.keys()) if with_teaching or not key.startswith(_TEACHING)]
+                tensors = {key: stored.get_tensor(key) for key in keys}
                 record = files.parse_record((stored.metadata() or {}).get("record", ""), path)
         except (FileNotFoundError, SafetensorError, TypeError):
             raise DamagedError(f"{path} is missing or damaged") from None
-        if record["tensors"] != _digest(tensors):
+        found = _digests(tensors)
+        if any(record.get(name) != found.get(name) for name in ("tensors", "teaching")[: 1 + with_teaching]):
             raise DamagedError(f"{path} does not match its hash")
         arrays: dict[str, dict[str, np.ndarray]] = {}
         for key, tensor in tensors.items():
@@ -244,8 +253,7 @@ def stage_of(entry: str) -> str:
     return entry.partition("/")[2].rpartition("-")[0]
 
 
-def _digest(tensors: Mapping[str, np.ndarray]) -> str:
-    digest = hashlib.sha256()
-    for key, tensor in sorted(tensors.items()):
-        digest.update(f"{key} {tensor.dtype.str} {tensor.shape}".encode() + tensor.tobytes())
-    return digest.hexdigest()
+def _digests(tensors: Mapping[str, np.ndarray]) -> dict[str, str]:
+    teaching = {key: tensor for key, tensor in tensors.items() if key.startswith(_TEACHING)}
+    digests = {"tensors": files.arrays_digest({key: x for key, x in tensors.items() if key not in teaching})}
+    return digests | ({"teaching": files.arrays_digest(teaching)} if teaching else {})

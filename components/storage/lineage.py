@@ -17,6 +17,7 @@ _MAY_CHANGE = (
     *("train.steps", "train.epochs", "train.microbatch_tokens", "train.logprob_tokens", "train.backend."),
     *("train.packing", "train.activation_checkpointing", "algorithm.critic.workers"),
     *("algorithm.critic.model", "algorithm.advantage.function", "algorithm.loss.function"),
+    *("algorithm.teachers", "algorithm.teachers.", "algorithm.cache", "algorithm.cache_gb"),
     *("rollout.engine.", "environment.function", "environment.timeout", "environment.workers"),
     *("validation.", "checkpoint.", "resources.", "logging.", "health.", "data.train.", "data.validation."),
     *("data.train", "data.validation", "environment.model", "environment.revision"),
@@ -25,13 +26,17 @@ _MAY_CHANGE = (
     *("rollout.episodes.timeout", "rollout.episodes.retries", "rollout.episodes.concurrency"),
     *("model.name", "model.revision", "model.tokenizer", "model.chat_template", "model.trust_remote_code"),
 )
+_OF_A_TEACHER = ("precision", "datasets", "agents", "weight", "method")
 
 
 def fixed_settings(recipe: Recipe) -> dict[str, Any]:
     """The settings that decide the maths, by dotted key."""
     sections = tuple(name for name in _MAY_CHANGE if name.endswith("."))
     settings = flatten(as_mapping(recipe))
-    return {key: value for key, value in settings.items() if key not in _MAY_CHANGE and not key.startswith(sections)}
+    fixed = {key: value for key, value in settings.items() if key not in _MAY_CHANGE and not key.startswith(sections)}
+    for index, teacher in enumerate(map(as_mapping, recipe.teachers)):
+        fixed |= {f"algorithm.teachers.{index}.{name}": teacher[name] for name in _OF_A_TEACHER}
+    return fixed
 
 
 def describe_lineage(inputs: Inputs) -> dict[str, Any]:
@@ -42,6 +47,7 @@ def describe_lineage(inputs: Inputs) -> dict[str, Any]:
             "model": model_digest(model.folder),
             **({"critic model": model_digest(critic.folder)} if critic and critic != model else {}),
             **inputs.algorithm.own_code,
+            **_teacher_hashes(inputs),
             "tokenizer": inputs.model.tokenizer_digest,
             "training data": inputs.train.digest(),
             **({"image processor": inputs.sight.format.digest} if inputs.sight else {}),
@@ -49,11 +55,25 @@ def describe_lineage(inputs: Inputs) -> dict[str, Any]:
         },
         "settings": fixed_settings(inputs.recipe),
         "model_commit": inputs.model.files.commit,
+        **({"teachers": teachers} if (teachers := _teacher_origins(inputs)) else {}),
         "validation_data": _with_images(inputs.validation) if inputs.validation else None,
         "data_sources": {role: dataset.origins() for role, dataset in datasets.items() if dataset},
         "reward_code": [{"from_step": 1, "function": inputs.reward_name, "sha256": _reward_code(inputs)}],
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
     }
+
+
+def _teacher_hashes(inputs: Inputs) -> dict[str, str]:
+    hashes: dict[str, str | None] = {}
+    for index, x in enumerate(inputs.algorithm.teachers):
+        hashes |= {f"teacher {index}": x.digest, f"tokenizer of teacher {index}": x.reading}
+        hashes[f"projection matrix of teacher {index}"] = x.matrix_digest
+    return {name: digest for name, digest in hashes.items() if digest}
+
+
+def _teacher_origins(inputs: Inputs) -> list[dict[str, str | None]]:
+    both = zip(inputs.recipe.teachers, inputs.algorithm.teachers, strict=True)
+    return [{"name": x.name, "commit": info.model.files.commit, "projection": x.projection} for x, info in both]
 
 
 def _with_images(dataset: Dataset) -> str:

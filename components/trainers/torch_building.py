@@ -48,9 +48,9 @@ def build_torch_trainer(
         if team and optimizer.name != "adamw":
             key = "train.optimizer" if role == "policy" else "algorithm.critic.optimizer"
             check_optimizer(optimizer, key, team.sharded(torch.ones(4, 4)))
-    model, adapter = _load(blueprint, team, value_head=len(settings.optimizers) > 1)
+    model, adapter = load_model(blueprint, team, value_head=len(settings.optimizers) > 1)
     if with_reference and adapter is None:  # Built the same way, so that the divergence starts at 0.
-        reference, _ = _load(blueprint, team)
+        reference, _ = load_model(blueprint, team)
         reference.requires_grad_(False)
     return TorchTrainer(model, settings, dtype, reference, adapter, team)
 
@@ -92,7 +92,7 @@ def _frozen_modules(model: LanguageModel, settings: ModelSettings) -> list[str]:
     return [name for name in owners if model.part_of(name) in settings.vision.freeze]
 
 
-def _load(
+def load_model(
     blueprint: Blueprint, team: ShardedTeam | None, value_head: bool = False
 ) -> tuple[LanguageModel, "Adapter | None"]:
     folder, backend, device = blueprint.files.local_folder(), blueprint.backend, blueprint.device

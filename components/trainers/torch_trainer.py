@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn import Parameter
 
-from pawl.components.losses.base import Loss, LossBatch, ModelOutput, Totals
+from pawl.components.losses.base import LogitReader, Loss, LossBatch, ModelOutput, Totals, reader_for
 from pawl.components.losses.tally import Tally
 from pawl.components.models.hardware import release_cached_memory
 from pawl.components.models.language_model import LanguageModel
@@ -152,9 +152,10 @@ class TorchTrainer:
         for samples in self._rounds(self._model, microbatches, opening):
             learns = torch.is_grad_enabled() and (self._team.in_lockstep or any(map(loss.contributes, samples)))
             recomputes = learns and body_learns and self._settings.activation_checkpointing
+            reader = reader_for(loss, samples, self.device)
             with torch.set_grad_enabled(learns):
                 with recomputing_layers(self._model.module) if recomputes else nullcontext():
-                    outputs = self._outputs(self._model, samples, sampling, loss.outputs, opening, body_learns)
+                    outputs = self._outputs(self._model, samples, sampling, loss.outputs, opening, body_learns, reader)
                 output = loss(outputs, LossBatch.of(samples, self.device), totals) if samples else None
             if learns:
                 (output.loss if output else torch.cat(list(outputs.values())).sum() * 0).backward()
@@ -181,13 +182,14 @@ class TorchTrainer:
         wanted: Collection[ModelOutput],
         opening: Opening,
         body_learns: bool = False,
+        reader: LogitReader | None = None,
     ) -> Outputs:
         samples, sampling = (contexts_of(samples), sampling) if samples else ([FILLER], Sampling())
 
         def work() -> Outputs:
             with torch.set_grad_enabled(torch.is_grad_enabled() and body_learns):
                 features, paths = model.features([model_input(x, model.keys) for x in samples], opening.layers)
-            return token_outputs(model, features, paths, samples, sampling, wanted)
+            return token_outputs(model, features, paths, samples, sampling, wanted, reader)
 
         with self._autocast():
             return model(work)

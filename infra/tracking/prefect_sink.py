@@ -11,6 +11,7 @@ from pawl.infra.tracking.base import Outcome, StepReport
 _SHOWN = (
     *(f"train/{name}" for name in ("reward", "loss", "accuracy", "lr", "grad_norm", "entropy", "kl_penalty")),
     *("train/critic/loss", "train/critic/explained_var", "train/token_mult_prob_error", "train/truncation_rate"),
+    *("train/kd_loss", "train/teacher_gap", "validation/kd_loss", "validation/teacher_gap"),
     *("validation/accuracy", "validation/loss", "timing/train/total_step_time"),
 )
 _SAMPLES = 3

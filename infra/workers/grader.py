@@ -6,8 +6,8 @@ import threading
 from pawl.components.environments.failures import Outcome, outcomes_of
 from pawl.components.environments.grader import Grader
 from pawl.components.handles import Batch
-from pawl.components.recipe.algorithms import GrpoSettings
-from pawl.components.recipe.data_rules import needs_gpu_graders
+from pawl.components.recipe.algorithms import CriticFreeSettings
+from pawl.components.recipe.data_rules import has_rewards, needs_gpu_graders
 from pawl.components.selection import has_signal, selection_figures
 from pawl.components.storage.files import write_lines
 from pawl.components.summary import Summary, age_figures, rollout_row, summarise_training, summarise_validation
@@ -41,17 +41,18 @@ class GraderWorker:
         rows = (rollout_row(group, sample) for group in groups for sample in group.samples)
         write_lines(self._directory.rollouts_file(batch.step, held_out), rows)
         self._directory.checksums.record([self._directory.rollouts_file(batch.step, held_out)])
-        if held_out:
-            return summarise_validation(groups)
-        summary = summarise_training(groups, self._recipe.logging.sample_rollouts)
-        if self._recipe.rollout.max_age and self._recipe.mode == "train":
+        recipe = self._recipe
+        summary = (
+            summarise_validation(groups) if held_out else summarise_training(groups, recipe.logging.sample_rollouts)
+        )
+        if recipe.rollout.max_age and recipe.mode == "train" and not held_out:
             summary.metrics.update(age_figures(groups, batch.step))
-        return summary
+        return summary if has_rewards(recipe, "validation" if held_out else "train") else summary.without_rewards()
 
     def with_signal(self, batch: Batch) -> list[int]:
         """The ids of the groups that dynamic sampling may keep."""
         algorithm = self._recipe.algorithm
-        per_component = isinstance(algorithm, GrpoSettings) and algorithm.advantage.per_component
+        per_component = isinstance(algorithm, CriticFreeSettings) and algorithm.advantage.per_component
         return [group.id for group in self._directory.journal.read(batch) if has_signal(group, per_component)]
 
     def select(self, entry: str, rounds: list[Batch], group_ids: tuple[int, ...]) -> dict[str, float]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pawl.components.algorithm import build_algorithm
 from pawl.components.backends import build_trainer, needs_process_group, trainer_settings
+from pawl.components.distillation.lent import FrozenHead, LentTeacher
 from pawl.components.errors import PawlError
 from pawl.components.export import complete_model_folder
 from pawl.components.handles import Batch, PackedBatch, Progress
@@ -77,11 +78,21 @@ class TrainerWorker:
         self._buckets: Iterator[dict[str, Tensor]] = iter(())
         self.link = WeightLink(setup, device)
         self._writer = ThreadPoolExecutor(1, "pawl-checkpoint")
+        self._lent: dict[int, LentTeacher] = {}
         self._saving: Future[float] | None = None
 
     def describe(self) -> TrainerInfo:
         dtype = choose_dtype(self._recipe.model.precision, self._trainer.device)
         return TrainerInfo(self._trainer.device.type, str(dtype).removeprefix("torch."), self._trainer.slow_reason)
+
+    @if_out_of_memory("loading a teacher's last layer", LOADING_ADVICE)
+    def borrow_head(self, host: int, head: FrozenHead) -> None:
+        head = head.to(self._trainer.device)
+        for index, teacher in enumerate(self._setup.algorithm.teachers):
+            if teacher.host == host:
+                self._lent[index] = LentTeacher(index, self._recipe.teachers[index], head, teacher.matrix)
+        self._lent = dict(sorted(self._lent.items()))
+        self._algorithm = build_algorithm(self._recipe, list(self._lent.values()))
 
     @if_out_of_memory("computing logprobs", f"Lower train.logprob_tokens. {_LONG_SAMPLE}")
     def logprob(self, entry: str, batch: Batch, queries: dict[str, LogprobQuery]) -> None:
@@ -113,10 +124,11 @@ class TrainerWorker:
 
     @if_out_of_memory("training", f"Lower train.microbatch_tokens. {_LONG_SAMPLE}")
     def train(self, packed: PackedBatch, recipe: Recipe) -> list[UpdateResult]:
-        algorithm, settings, results = build_algorithm(recipe), trainer_settings(recipe, self.role), []
+        algorithm = build_algorithm(recipe, list(self._lent.values()))
+        settings, results = trainer_settings(recipe, self.role), []
         for update, layout in self._journal.plan(packed):
             if self._is_own(update):
-                groups = self._journal.read(packed.batch, layout.group_ids[self._share.index])
+                groups = self._journal.read(packed.batch, layout.group_ids[self._share.index], with_teaching=True)
                 samples = {sample.id: sample for sample in samples_of(groups)}
                 microbatches = [[samples[id] for id in ids] for ids in layout.microbatches[self._share.index]]
                 loss = algorithm.loss_of(update.rates)
@@ -126,9 +138,13 @@ class TrainerWorker:
         return results
 
     @if_out_of_memory("validating", f"Lower train.logprob_tokens. {_LONG_SAMPLE}")
-    def evaluate(self, groups: Sequence[Group]) -> tuple[Tally, float]:
+    def evaluate(self, rows: Sequence[Group] | Batch) -> tuple[Tally, float]:
         """The loss on this rank's share as a sum, and the tokens or pairs that it is a sum over."""
-        samples, loss = samples_of(groups[self._share.index :: self._share.count]), self._algorithm.loss
+        own = slice(self._share.index, None, self._share.count)
+        groups = (
+            self._journal.read(rows, rows.group_ids[own], with_teaching=True) if isinstance(rows, Batch) else rows[own]
+        )
+        samples, loss = samples_of(groups), self._algorithm.loss
         notes, counts = self._ask(samples, self._algorithm.queries), sum_counts(loss, samples)
         packing = replace(self._forward_packing, whole_groups=loss.needs_whole_groups)
         microbatches = pack_samples([sample.annotated(notes[sample.id]) for sample in samples], packing)

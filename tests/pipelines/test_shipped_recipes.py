@@ -9,7 +9,9 @@ from tests.runs import pawl, untimed_metrics
 
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_it_loads_and_the_help_names_it(name, capsys):
-    assert pipelines.check(name, recipe_only=True)["recipe"]["model"]["name"].startswith(("HuggingFaceTB/", "Qwen/"))
+    assert pipelines.check(name, recipe_only=True)["recipe"]["model"]["name"].startswith(
+        ("HuggingFaceTB/", "Qwen/", "distilbert/")
+    )
     with pytest.raises(SystemExit):
         build_parser().parse_args(["train", "--help"])
     assert name in "".join(capsys.readouterr().out.split())

@@ -10,7 +10,7 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from pawl.components.losses.base import ModelOutput
+from pawl.components.losses.base import LogitReader, ModelOutput
 from pawl.components.models.division import Ranks, largest
 from pawl.components.models.token_outputs import Outputs, token_outputs
 from pawl.components.models.tree_attention import TreeAttention
@@ -30,6 +30,7 @@ def run_pass(
     wanted: Collection[ModelOutput],
     finish: Callable[[Outputs, Sequence[Sample]], tuple[Tensor | None, Result]],
     learning: Learning = "nothing",
+    reader: Callable[[Sequence[Sample]], LogitReader | None] = lambda samples: None,
 ) -> list[Result]:
     """`model` is a stage, or one in Megatron's data-parallel wrapper.
 
@@ -47,9 +48,8 @@ def run_pass(
     def conclude(samples: Sequence[Sample], attention: TreeAttention, own: Tensor) -> tuple[Tensor, int, Result | None]:
         features, paths = attention.whole_row(own)
         with torch.set_grad_enabled(learning != "nothing"):
-            outputs = token_outputs(
-                stage, features, paths, contexts_of(samples) or [FILLER], sampling if samples else Sampling(), wanted
-            )
+            read, its_sampling = (contexts_of(samples), sampling) if samples else ([FILLER], Sampling())
+            outputs = token_outputs(stage, features, paths, read, its_sampling, wanted, reader(samples))
             loss, result = finish(outputs, samples) if samples else (torch.cat([*outputs.values()]).sum() * 0, None)
             if learning == "everything" and model.ddp_config.overlap_grad_reduce:
                 loss = loss + stage.zero_of_heads(features)

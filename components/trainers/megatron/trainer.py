@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from torch import Tensor
 
-from pawl.components.losses.base import Loss, LossBatch, Totals
+from pawl.components.losses.base import Loss, LossBatch, Totals, reader_for
 from pawl.components.losses.tally import Tally
 from pawl.components.models.hardware import release_cached_memory
 from pawl.components.models.token_outputs import Outputs
@@ -152,7 +153,8 @@ class MegatronTrainer:
 
         recomputes = learning == "everything" and self._settings.activation_checkpointing
         self._stage.config.recompute_granularity, tally = "full" if recomputes else None, Tally()
-        for part in run_pass(self._model, microbatches, sampling, loss.outputs, finish, learning):
+        reader = partial(reader_for, loss, device=self.device)
+        for part in run_pass(self._model, microbatches, sampling, loss.outputs, finish, learning, reader):
             tally.add(part)
         self._stage.config.recompute_granularity = None
         return tally

@@ -1,0 +1,61 @@
+"""What each way of distilling gains on word problems, beside SFT: `python -m benchmarks.distillation FOLDER [RUN ...]`.
+
+The runs on fixed text all learn from the same answers, which the teacher samples first. It continues where it stopped.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from pawl import pipelines
+from pawl.cli.progress import ProgressPrinter
+
+TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+ROWS = {"train": 320, "validation": 64}
+
+
+def teacher_text(folder, split):
+    """At temperature 1, without the answers that were cut off."""
+    path = folder / f"{split}.jsonl"
+    if not path.exists():
+        drawn = folder / f"{split}-samples.jsonl"
+        rows = f"data.validation={{name: word-problems, split: {split}}}", f"validation.max_rows={ROWS[split]}"
+        pipelines.evaluate("distillation", *rows, "validation.temperature=1", model=TEACHER, samples=drawn)
+        whole = (x for x in map(json.loads, drawn.read_text().splitlines()) if x["finish_reason"] == "stop")
+        path.write_text("".join(json.dumps({key: x[key] for key in ("prompt", "completion")}) + "\n" for x in whole))
+    return path
+
+
+def main(folder, chosen):
+    folder.mkdir(parents=True, exist_ok=True)
+    text = [f"data.{split}={teacher_text(folder, split)}" for split in ROWS]
+    pipelines.build_projection(GPT2, TEACHER, matrix := folder / "projection.safetensors")
+    xtoken = ["xtoken", *text, f"algorithm.teachers.projection={matrix}"]
+    like_nemo = ["algorithm.divergence.method=projected", "algorithm.alignment=nemo", "algorithm.balance=true"]
+    runs = {
+        "on-policy": ["distillation"],
+        "xtoken": xtoken,
+        "opd": ["opd"],
+        "off-policy": ["off-policy-distillation", *text],
+        "sft": ["sft", *text, "validation.every=30"],
+        "gpt2-sft": ["sft", *text, "validation.every=30", f"model.name={GPT2}", "train.optimizer.lr=1e-4"],
+        "xtoken-nemo": [*xtoken, *like_nemo],
+        "xtoken-then-opd": ["opd", f"model.name={folder / 'xtoken/model'}"],
+    }
+    for name in chosen or [*runs, TEACHER, SMOL, GPT2]:
+        file, model, figures = folder / f"{name.rpartition('/')[2]}.json", name, {}
+        if not file.exists():
+            if name in runs:
+                settings = *runs[name], "logging.register=false"
+                run = pipelines.train(*settings, run_dir=folder / name, listener=ProgressPrinter())
+                model, figures = run["model"], {"validations": run["validation"]}
+            graded = pipelines.evaluate("distillation", model=model)
+            figures |= {key: graded[f"validation/{key}"] for key in ("accuracy", "accuracy_low", "accuracy_high")}
+            figures["cross_entropy"] = pipelines.evaluate("sft", *text, model=model)["validation/loss"]
+            file.write_text(json.dumps(figures))
+        print(name, file.read_text(), flush=True)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).absolute(), sys.argv[2:])

@@ -1,0 +1,1 @@
+"""Teachers: asking them, keeping their answers, and bridging another tokenizer."""

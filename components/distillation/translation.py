@@ -1,0 +1,136 @@
+"""A student's sample as a teacher with another tokenizer reads it: a passage for each of the student's turns."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pawl.components.data.messages import Conversation, say
+from pawl.components.data.rendering import Renderer
+from pawl.components.distillation.alignment import Chunk, align_by_bytes, ends_from_offsets, shifted
+from pawl.components.distillation.nemo_alignment import align_like_nemo
+from pawl.components.distillation.vocabulary import Vocabulary
+from pawl.components.models.files import ModelInfo
+from pawl.components.records import Sample
+
+_MARK = "\ue000"
+
+
+@dataclass(frozen=True)
+class Translation:
+    passages: list[Sample]  # In the teacher's tokens. Their trained ones spell the student's turns.
+    chunks: list[Chunk]  # Of each side's trained tokens, end to end.
+
+
+@dataclass(frozen=True)
+class Translator:
+    student: Vocabulary
+    student_stops: Collection[int]
+    teacher: Vocabulary
+    renderer: Renderer  # The teacher's.
+    model: ModelInfo
+    like_nemo: bool = False
+
+    def translate(self, sample: Sample, histories: Sequence[Conversation] = ()) -> Translation:
+        """`histories` lead up to each turn. With them and a chat template, the teacher is prompted in its own way."""
+        turns = [(context, span) for context in sample.contexts() for span in _spans(context.loss_mask)]
+        is_cut = sample.finish_reason == "length"
+        is_known = len(histories) == len(turns) or (is_cut and len(histories) > len(turns))
+        passages, chunks, counts = list[Sample](), list[Chunk](), [0, 0]
+        for number, (context, span) in enumerate(turns):
+            history = histories[number] if is_known else None
+            before, turn = context.token_ids[: span.start].tolist(), context.token_ids[span].tolist()
+            opening, text = self._own_prompt(history) or self._same_prompt(before)
+            prompt, scored, found = self._turn(opening, text, turn, is_cut and number == len(turns) - 1)
+            scored = scored[: max(self.model.max_length - len(prompt), 0)]
+            chunks += [shifted(chunk, *counts) for chunk in found if chunk.teacher.stop <= len(scored)]
+            if scored:
+                ids = np.array(prompt + scored, dtype=np.int32)
+                passages.append(
+                    Sample(f"{sample.id}.{number}", sample.group_id, ids, np.arange(len(ids)) >= len(prompt))
+                )
+            counts = [counts[0] + len(turn), counts[1] + len(scored)]
+        return Translation(passages, chunks)
+
+    def _own_prompt(self, history: Conversation | None) -> tuple[list[int], str] | None:
+        if history is None or self.renderer.is_plain(history):
+            return None
+        try:
+            return [], self.renderer.text(history, to_continue=True)
+        except ValueError:  # Its template has no place for tools, say. The student's text has.
+            return None
+
+    def _same_prompt(self, ids: list[int]) -> tuple[list[int], str]:
+        has_start = ids[:1] == [self.student.tokenizer.bos_token_id]
+        text = _as_text(b"".join(self.student.spell(ids[has_start:])))
+        return self.renderer.opening(Conversation([], is_text=True), self.renderer.encode(text[:100])), text
+
+    def _turn(
+        self, opening: list[int], prompt_text: str, turn: list[int], is_cut: bool
+    ) -> tuple[list[int], list[int], list[Chunk]]:
+        """The teacher's ids of the prompt and of the turn, and the chunks."""
+        has_end = turn[-1] in self.student_stops
+        body = turn[:-1] if has_end else turn
+        pieces = self.student.spell(body)
+        text = _as_text(b"".join(pieces))
+        prompt, scored, offsets = self._encode(prompt_text, text)
+        theirs = self.teacher.spell(scored)
+        if self.like_nemo:
+            own = [token or "" for token in self.student.tokenizer.convert_ids_to_tokens(body)]
+            chunks = align_like_nemo(own, self.teacher.tokenizer.convert_ids_to_tokens(scored))
+        elif b"".join(theirs) == text.encode():
+            # Broken characters count as exact, so that the teacher's dislike of their stand-ins reaches the student.
+            chunks = [chunk._replace(is_exact=True) for chunk in align_by_bytes(pieces, theirs)]
+        else:
+            chunks = align_by_bytes(pieces, theirs, ends_from_offsets(text, offsets))
+        if has_end and self._end is not None:
+            chunks.append(Chunk(range(len(body), len(turn)), range(len(scored), len(scored) + 1), True))
+            scored = [*scored, self._end]
+        elif is_cut and not self.like_nemo:  # The teacher might have gone on within the same token.
+            chunks = chunks[:-1]
+        return opening + prompt or [self._start], scored, chunks
+
+    def _encode(self, prompt: str, text: str) -> tuple[list[int], list[int], list[tuple[int, int]]]:
+        """In one piece, as the teacher knows text, unless a token would then lie across the start of the turn."""
+        ids, offsets = self._with_offsets(prompt + text)
+        first = next((index for index, (_, end) in enumerate(offsets) if end > len(prompt)), len(ids))
+        alone = self.renderer.encode(prompt)
+        if ids[:first] == alone:
+            return alone, ids[first:], [(max(a - len(prompt), 0), b - len(prompt)) for a, b in offsets[first:]]
+        return alone, *self._with_offsets(text)
+
+    def _with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        encoded = self.teacher.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        return encoded["input_ids"], encoded["offset_mapping"]
+
+    @cached_property
+    def _end(self) -> int | None:
+        return end_of_turn(self.renderer, self.teacher.special)
+
+    @property
+    def _start(self) -> int:
+        """For a text with nothing before it."""
+        tokenizer = self.teacher.tokenizer
+        return next((id for id in (tokenizer.bos_token_id, tokenizer.eos_token_id) if id is not None), 0)
+
+
+def end_of_turn(renderer: Renderer, special: Collection[int]) -> int | None:
+    """The token with which the model ends an answer."""
+    try:
+        closing = renderer.text(Conversation([say("user", "a"), say("assistant", _MARK)])).rpartition(_MARK)[2]
+    except ValueError:
+        closing = ""
+    unknown = renderer.tokenizer.unk_token_id
+    found = (id for id in renderer.encode(closing) if id in special and id != unknown)
+    return next(found, renderer.tokenizer.eos_token_id)
+
+
+def _spans(mask: np.ndarray) -> list[slice]:
+    return [slice(*edges) for edges in np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)]
+
+
+def _as_text(spelt: bytes) -> str:
+    """A student may sample bytes that are no UTF-8. Each becomes one control character, so offsets stay as they are."""
+    return re.sub("[\udc80-\udcff]", "\x1a", spelt.decode(errors="surrogateescape"))

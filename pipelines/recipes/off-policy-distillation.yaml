@@ -1,0 +1,21 @@
+# The teacher's top k on worked answers, with cross-entropy. Sized for a CPU.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  precision: float32
+data:
+  train: {name: word-problems, subset: solutions}
+  validation: {name: word-problems, subset: solutions}
+  system_prompt: Answer in one short sentence.
+algorithm:
+  type: off_policy_distillation
+  teachers: HuggingFaceTB/SmolLM2-360M-Instruct
+train:
+  steps: 30
+  batch_size: 16
+  microbatch_tokens: 1024
+  optimizer: {lr: 5.0e-5}
+  schedule: {warmup: 2, decay: cosine, final_factor: 0.1}
+validation:
+  every: 30
+checkpoint:
+  keep: 1

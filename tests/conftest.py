@@ -53,6 +53,13 @@ def toy(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def school(tmp_path_factory):
+    from tests.teachers import school
+
+    return school(tmp_path_factory.mktemp("school"))
+
+
+@pytest.fixture(scope="session")
 def tool_model(tmp_path_factory):
     from tests.tool_model import save_tool_model
 

@@ -11,13 +11,16 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from pawl.components.algorithm import build_algorithm
 from pawl.components.backends import build_trainer
+from pawl.components.distillation.lent import FrozenHead, LentTeacher, teaching_names
+from pawl.components.distillation.projection import Projection
+from pawl.components.losses.top_k import TOP_IDS, TOP_LOGPROBS
 from pawl.components.models.files import ModelFiles
 from pawl.components.packing.microbatches import Packing
 from pawl.components.packing.plan import lay_out, pack_samples
 from pawl.components.recipe.load import load_recipe
 from pawl.components.records import ADVANTAGES, RETURNS, SAMPLER_LOGPROBS, Annotation, Grade
 from tests.reference import uneven_samples
-from tests.tiny import tiny_module
+from tests.tiny import VOCAB_SIZE, tiny_module
 
 TOLERANCE = 1e-4
 # Adam divides by the gradient's own size, which would turn rounding in a gradient near 0 into a whole step.
@@ -33,6 +36,19 @@ SCENARIOS = {
     ),
     "sft": ("algorithm.type=sft", "policy", ["policy", "policy"]),
     "dpo": ("algorithm.type=dpo", "policy", ["policy", "policy"]),
+    "distillation": (
+        "algorithm={type: distillation, teachers: unused, reward_coef: 1, divergence: {top_k: 5}}|"
+        "environment.type=math|rollout.top_k=40",
+        "policy",
+        ["policy", "policy"],
+    ),
+    "xtoken": (
+        "algorithm={type: xtoken, balance: true, divergence: {vocab_top_k: 9}}|algorithm.teachers="
+        "[{name: a, projection: a}, {name: a, projection: a, method: projected}, "
+        "{name: a, projection: a, method: gold}]",
+        "policy",
+        ["policy", "policy"],
+    ),
     "critic": (_PPO, "critic", ["critic", "critic"]),
     "value_head": (f"{_PPO}|algorithm.critic.kind=head", "policy", ["critic", "policy critic"]),
 }
@@ -102,15 +118,38 @@ def batch(case, number):
             columns={name: sample.spread(random.normal()) for name in (ADVANTAGES, RETURNS)}
             | {SAMPLER_LOGPROBS: sample.spread(-3)},
             grade=Grade(index % 2),
-        )
+        ).annotated(_made_up_teaching(sample, case, np.random.default_rng(index)))
         for index, sample in enumerate(uneven_samples(number + 1, 12 // size + 1, size))
         if number != 1 or sample.group_id == 1
     ]
 
 
+def _made_up_teaching(sample, case, random):
+    count, columns, teaching = sample.num_trained, {}, {}
+    if case.scenario == "distillation":
+        teaching[TOP_IDS] = random.random((count, VOCAB_SIZE)).argsort()[:, :5]
+        teaching[TOP_LOGPROBS] = np.log(random.dirichlet(np.ones(6), count))
+    for names in map(teaching_names, range(3 * (case.scenario == "xtoken"))):
+        own = np.cumsum(np.append(0, random.random(count - 1) < 0.7))
+        theirs = np.repeat(np.arange(own[-1] + 1), random.integers(1, 3, own[-1] + 1))
+        columns[names.student_chunks] = sample.spread(own)
+        features = random.normal(size=(len(theirs), 8)).astype(np.float32)
+        teaching |= {names.chunks: theirs, names.targets: theirs % 30, names.features: features}
+    return Annotation(columns, teaching=teaching)
+
+
+def _made_up_teachers(recipe):
+    random = np.random.default_rng(0)
+    indices = np.where(np.arange(VOCAB_SIZE)[:, None] % 2 < [2, 1], random.integers(0, 30, (VOCAB_SIZE, 2)), -1)
+    matrix = Projection(indices, np.float32(np.where(indices[:, 1:] < 0, [1, 0], [0.7, 0.3])), (), None)
+    head = FrozenHead(torch.from_numpy(random.normal(0, 0.5, (30, 8))).float())
+    return [LentTeacher(index, teacher, head, matrix) for index, teacher in enumerate(recipe.teachers)]
+
+
 def update(case, trainer, number):
     """As a worker makes it. Returns the loss, the gradient's norm and the columns that it asked for."""
-    algorithm, share, samples = build_algorithm(case.recipe()), trainer.share, batch(case, number)
+    algorithm = build_algorithm(case.recipe(), _made_up_teachers(case.recipe()))
+    share, samples = trainer.share, batch(case, number)
     packing, columns = Packing(64, trainer.slow_reason is None), {}
     for name, query in algorithm.queries.items():
         if case.role == "policy" or query.model == "critic":

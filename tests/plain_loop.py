@@ -2,7 +2,6 @@
 
 import torch
 
-from pawl.components.algorithm import build_algorithm
 from pawl.components.backends import build_engine, build_trainer, trainer_settings
 from pawl.components.handles import Progress
 from pawl.components.inputs import open_inputs
@@ -12,13 +11,15 @@ from pawl.components.records import Annotation, Grade, samples_of
 from pawl.components.rollout import roll_out
 from pawl.components.updates import plan_updates
 from pawl.components.user_code import load_function
+from tests.teachers import Staff
 
 CPU = torch.device("cpu")
 
 
 def plain_steps(recipe):
     """Yields each step's samples, its first update's loss and the trainer. There is no dynamic sampling."""
-    inputs, algorithm, packing = open_inputs(recipe), build_algorithm(recipe), Packing(4096)
+    inputs, packing = open_inputs(recipe), Packing(4096)
+    algorithm = (staff := Staff(inputs)).algorithm
     files, sight = inputs.model.files, inputs.sight
     trainers = dict.fromkeys(("policy", "reference", "critic"), build_trainer(recipe, files, CPU, sight=sight))
     if inputs.algorithm.critic:
@@ -33,10 +34,10 @@ def plain_steps(recipe):
                 engine.load_weights(bucket)
             engine.commit_weights(step)
             groups = roll_out(engine, inputs.train.draw(draws, 0), inputs.rollout_spec(), inputs.tokenizer.decode)
-            samples = [_graded(score, group, sample) for group in groups for sample in group.samples]
+            samples = [_graded(score, group, sample) for group in staff.teach(groups) for sample in group.samples]
         else:
             samples = samples_of(
-                algorithm.prepare(x, inputs.model.pad_token_id) for x in inputs.train.examples(draws, 0)
+                algorithm.prepare(x, inputs.model.pad_token_id) for x in staff.teach(inputs.train.examples(draws, 0))
             )
         for name, query in algorithm.queries.items():
             columns = trainers[query.model].logprobs(pack_samples(samples, packing), query)

@@ -28,6 +28,7 @@ from pawl.components.records import (
     OLD_LOGPROBS,
     REFERENCE_LOGPROBS,
     RETURNS,
+    TEACHER_CHUNKS,
     UNFILTERED_OLD_LOGPROBS,
     VALUES,
     Annotation,
@@ -87,11 +88,14 @@ def _columns(
         advantages = coef * _without_critic(rewarded, settings.advantage)
     else:
         advantages = torch.zeros_like(penalties)
+    advantages, has_signal = advantages - (penalties - in_reward), torch.ones_like(penalties)
     if isinstance(settings, OpdSettings):
         advantages = advantages + opd_advantages(batch, _unfiltered_old(batch))
-    advantages = advantages - (penalties - in_reward)
+        if not settings.learns_from_rewards:  # Or whitening would favour the tokens that the teacher cannot score.
+            has_signal = (batch.columns[TEACHER_CHUNKS] >= 0).double()
     if settings.advantage.whiten:  # Each with the variance that NeMo RL uses for it.
-        advantages = whiten(advantages, batch.weights[batch.sample_index], int(isinstance(settings, PpoSettings)))
+        weights = batch.weights[batch.sample_index] * has_signal
+        advantages = whiten(advantages, weights, int(isinstance(settings, PpoSettings))) * has_signal
     if settings.advantage.clip:
         advantages = advantages.clamp(*settings.advantage.clip)
     return [(ADVANTAGES, advantages), *others]

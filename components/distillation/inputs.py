@@ -69,14 +69,14 @@ def _open(recipe: Recipe, index: int, student: ModelInfo, own_tokenizer: Any) ->
             raise InputError(f"{settings.name} has a context of {model.max_length} tokens: lower model.max_length")
         return found
 
-    differs = f"the vocabulary of {settings.name} is not the student's ({_difference(own_tokenizer, tokenizer)})"
-    if kind == "xtoken" and matrix is None:
-        raise InputError(
-            f"{differs}, so it needs a projection: `pawl projection build {recipe.model.name} {settings.name}`"
-        )
-    if kind not in ("xtoken", "opd"):
+    if matrix is None and kind != "opd":
+        differs = f"the vocabulary of {settings.name} is not the student's ({_difference(own_tokenizer, tokenizer)})"
+        if kind == "xtoken":
+            raise InputError(
+                f"{differs}, so it needs a projection: `pawl projection build {recipe.model.name} {settings.name}`"
+            )
         advice = "opd" if recipe.on_policy else "xtoken"
-        raise InputError(f"{differs}, which algorithm.type {kind} needs. Type {advice} works across tokenizers.")
+        raise InputError(f"{differs}, but type {kind} needs the same one. Type {advice} works across tokenizers.")
     pair = Vocabulary(own_tokenizer, recipe.model.name), Vocabulary(tokenizer, settings.name)
     rules = tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map
     found = replace(found, reading=digest_of(model.tokenizer_digest, rules, settings.chat_template_kwargs))

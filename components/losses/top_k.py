@@ -26,7 +26,8 @@ def top_k_divergences(logits: Tensor, ids: Tensor, teacher: Tensor, outside: str
     """[rows, 2]: forward and reverse. `teacher` is as `with_remainder` gives it."""
     teacher, beyond = teacher.double(), logits.new_zeros(())
     if outside == "bucket":
-        student = with_remainder(logits.log_softmax(-1), ids).double()
+        outcomes = min(ids.shape[1] + 1, logits.shape[1])  # With no token left, the rest is the teacher's padding.
+        student, teacher = with_remainder(logits.log_softmax(-1), ids).double()[:, :outcomes], teacher[:, :outcomes]
     elif outside == "ignore":
         student, teacher = logits.gather(1, ids).double().log_softmax(-1), teacher[:, :-1].log_softmax(-1)
     else:

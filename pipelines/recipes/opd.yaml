@@ -11,6 +11,7 @@ environment:
 algorithm:
   type: opd
   teachers: HuggingFaceTB/SmolLM2-360M-Instruct
+  advantage: {whiten: true}  # The gaps are nearly all negative, and a baseline speeds learning up.
 rollout:
   prompts_per_step: 8
   samples_per_prompt: 4

@@ -9,8 +9,9 @@ from pawl import pipelines
 from pawl.components.errors import InputError
 from tests.gym import gym_servers
 from tests.runs import descendants, eventually, free_port, read_lines, untimed_metrics
+from tests.teachers import save_model
 from tests.tiny import write_rows
-from tests.tool_model import LESSONS, staged
+from tests.tool_model import LESSONS, staged, tool_tokenizer
 
 pytestmark = pytest.mark.gym
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -94,3 +95,13 @@ def test_a_dead_resources_server_is_a_failure(gym):
     processes["weather"].kill()
     with staged(recipe, "rollout.episodes.timeout=5", "rollout.episodes.retries=0") as stage:
         assert all(sample.grade.error for sample in stage.play(range(1)))
+
+
+@pytest.mark.usefixtures("prefect_server", "cluster")
+def test_a_rollout_is_scored_by_its_agent_s_teacher(gym, tool_model, tmp_path):
+    """The student is its own default teacher, which would give no gap."""
+    other = save_model(tmp_path / "teacher", tool_tokenizer(), max_position_embeddings=4096)
+    algorithm = {"type": "opd", "teachers": [str(tool_model), {"name": other, "agents": ["weather_agent"]}]}
+    pipelines.train(gym[0] | {"algorithm": algorithm}, "train.steps=2", "rollout.max_age=1", run_dir=tmp_path / "run")
+    step = untimed_metrics(tmp_path / "run")[-1]
+    assert step["train/teacher_gap"] > 1 and step["train/advantages/max"] < -1 and step["train/teacher_coverage"] == 1

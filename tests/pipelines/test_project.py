@@ -1,5 +1,6 @@
 """The project that `pawl init` makes, with the real DVC and Git."""
 
+import hashlib
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from pawl.components.inputs import open_inputs
 from pawl.components.storage.lineage import describe_lineage
 from pawl.infra.dvc_data import read_repository
 from tests.runs import pawl
+from tests.teachers import TASKS, task_rows
 from tests.tiny import write_rows
 
 GIT = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
@@ -116,3 +118,19 @@ def test_dvc_repro_runs_just_the_stages_that_a_change_affects_and_a_clone_gets_t
     run(clone, "rm", "-rf", "model", ".dvc/cache")
     run(clone, "dvc", "pull")
     assert (clone / weights).read_bytes() == (project / weights).read_bytes()
+
+
+@pytest.mark.storage
+@pytest.mark.usefixtures("prefect_server")
+def test_the_xtoken_project_versions_its_matrix_and_the_run_records_it(school, tmp_path):
+    pipelines.init(project := tmp_path / "project", "xtoken")
+    write_rows(project / "data/raw.jsonl", [row for task in TASKS for row in task_rows(task)])
+    edit(project / "recipe.yaml", "distilbert/distilgpt2", school[0]["model"]["name"])
+    edit(project / "recipe.yaml", "HuggingFaceTB/SmolLM2-360M-Instruct", school[1]["foreign"])
+    edit(project / "recipe.yaml", "steps: 20", "steps: 3")
+    assert (repro(project), repro(project)) == (["projection", "distil", "evaluate"], [])
+    stages, matrix = yaml.safe_load((project / "dvc.lock").read_text())["stages"], project / "projection.safetensors"
+    assert stages["projection"]["outs"][0]["md5"] == hashlib.md5(matrix.read_bytes()).hexdigest()
+    (lineage,) = (json.loads(path.read_text()) for path in project.glob("runs/*/lineage.json"))
+    assert lineage["hashes"]["projection matrix of teacher 0"] == hashlib.sha256(matrix.read_bytes()).hexdigest()
+    assert json.loads((project / "metrics.json").read_text())["difference/loss/mean"] < 0

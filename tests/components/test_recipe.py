@@ -124,7 +124,8 @@ def test_paths_are_found_beside_the_recipe_and_overrides_in_the_current_folder(t
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_an_algorithm_brings_defaults_that_a_stated_key_overrides(name):
-    recipe = load_recipe(MINIMAL, [f"algorithm.type={name}", "train.optimizer.lr=0.5"])
+    teachers = ["algorithm.teachers=some/teacher"] * (name in ("opd", "xtoken") or "distillation" in name)
+    recipe = load_recipe(MINIMAL, [f"algorithm.type={name}", "train.optimizer.lr=0.5", *teachers])
     assert flatten(as_mapping(recipe)).items() >= (PRESETS[name] | {"train.optimizer.lr": 0.5}).items()
     assert load_recipe(yaml.safe_load(yaml.safe_dump(as_mapping(recipe)))) == recipe
 

@@ -1,5 +1,6 @@
 """What `pawl check` prints."""
 
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,11 +10,24 @@ _SHOWN_CHARACTERS = 2000  # Of each run of the example.
 
 def report_lines(result: dict[str, Any]) -> Iterator[str]:
     """`result` is what `pipelines.check` returns, which has only the parts that were checked."""
+    if "nemo_rl" in result:
+        yield from _translation_lines(result["nemo_rl"])
     if "layout" in result:
         yield f"Model:       {result['recipe']['model']['name']}"
         yield from _layout_lines(result["layout"])
     if "data" in result:
         yield from _data_lines(result, result["data"])
+
+
+def _translation_lines(report: dict[str, Any]) -> Iterator[str]:
+    yield f"This is a NeMo RL recipe, of which {len(report['mapped'])} keys are mapped. `pawl import` shows to what."
+    for reason, keys in report["no_effect"].items():
+        yield f"\nNo effect on the result ({reason}):"
+        yield from textwrap.wrap(
+            " ".join(keys), 120, initial_indent="  ", subsequent_indent="  ", break_long_words=False
+        )
+    yield from (f"\nUnlike NeMo RL, {difference}." for difference in report["differences"])
+    yield ""
 
 
 def _layout_lines(pools: dict[str, Any]) -> Iterator[str]:

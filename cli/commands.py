@@ -13,8 +13,10 @@ from typing import Any
 from pawl import pipelines
 from pawl.cli.check_report import report_lines
 from pawl.cli.evaluation_report import evaluation_report
+from pawl.cli.launch_commands import k8s, slurm
 from pawl.cli.progress import ProgressPrinter
 from pawl.cli.projection_report import projection_lines
+from pawl.cli.tables import table_lines
 from pawl.components.errors import PawlError
 from pawl.components.storage.branching import as_ranges
 from pawl.infra.local_server import LOOPBACK
@@ -65,7 +67,9 @@ def serve(arguments: Namespace) -> None:
     overrides = [word for word in arguments.overrides if "=" in word and not Path(word).is_file()]
     recipes = [word for word in arguments.overrides if word not in overrides]
     with contextlib.suppress(KeyboardInterrupt), handling_signals():
-        pipelines.serve(*recipes, overrides=overrides, cron=arguments.cron, listener=ProgressPrinter())
+        pipelines.serve(
+            *recipes, overrides=overrides, cron=arguments.cron, infra=arguments.infra, listener=ProgressPrinter()
+        )
 
 
 def node(arguments: Namespace) -> None:
@@ -103,6 +107,24 @@ def check(arguments: Namespace) -> None:
         print(json.dumps(result, indent=2, default=str))
         return
     print(*report_lines(result), f"{arguments.recipe} is valid.", sep="\n")
+
+
+def import_recipe(arguments: Namespace) -> None:
+    options = {"output": arguments.output, "recipe_only": arguments.recipe_only}
+    text = pipelines.import_recipe(arguments.file, *arguments.overrides, **options)
+    print(f"Wrote {arguments.output}.\n" if arguments.output else text, end="")
+
+
+def recipes(arguments: Namespace) -> None:
+    found, columns = pipelines.list_recipes(), ("name", "algorithm", "model", "hardware", "run")
+    print(json.dumps(found, indent=2) if arguments.json else "\n".join(table_lines(found, columns)))
+
+
+def doctor(arguments: Namespace) -> None:
+    found = pipelines.doctor()
+    print(json.dumps(found, indent=2) if arguments.json else "\n".join(table_lines(found)))
+    if problems := [finding["name"] for finding in found if finding["state"] == "problem"]:
+        raise PawlError(f"There is a problem with {', '.join(problems)}.")
 
 
 def score(arguments: Namespace) -> None:
@@ -170,6 +192,7 @@ def _shortened(text: str, limit: int = 400) -> str:
 
 COMMANDS: dict[str, Callable[[Namespace], None]] = {
     "eval": evaluate,
-    "projection": projection,
+    "import": import_recipe,
+    **{f.__name__: f for f in (projection, recipes, doctor, k8s, slurm)},
     **{f.__name__: f for f in (train, check, score, status, ui, export, fork, verify, serve, init, node, engine)},
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from pawl.cli.tables import aligned
 from pawl.components.handles import Metrics
 
 _SECTIONS = ("validation", "against")
@@ -16,8 +17,7 @@ def evaluation_report(metrics: Metrics, models: Sequence[str]) -> str:
     for name in (name for name in ordered if name not in _HIDDEN):
         label = {"samples": "rows", "accuracy": "accuracy (95% interval)"}.get(name, name)
         table.append([label, *(_cell(metrics, f"{section}/{name}") for section in _SECTIONS[: len(models)])])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    lines = aligned(table)
     for measure in ("accuracy", "loss", "teacher_gap"):
         prefix = f"difference/{measure}/"
         if found := {key.removeprefix(prefix): value for key, value in metrics.items() if key.startswith(prefix)}:

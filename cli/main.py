@@ -6,11 +6,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from pawl.cli.launch_parsers import add_kubernetes, add_slurm
 from pawl.components.errors import InputError, PawlError, RunStoppedError
 from pawl.components.handles import STAGES
 
 _SHIPPED = sorted(path.stem for path in Path(__file__).parents[1].glob("pipelines/recipes/*.yaml"))
-_RECIPE_HELP = f"a YAML file, or a shipped recipe: {', '.join(_SHIPPED)}"
+_RECIPE_HELP = f"a YAML file of Pawl's or NeMo RL's, or a shipped recipe: {', '.join(_SHIPPED)}"
 _RUN_DIR_HELP = "where the run keeps everything (default: runs/RECIPE); {hash} stands for a hash of its inputs"
 _EXIT_STATUSES = "exit status: 0 done, 1 failed, 2 bad input, 75 stopped early and can continue"
 
@@ -20,7 +21,9 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", epilog=_EXIT_STATUSES)
+        return commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=_EXIT_STATUSES
+        )
 
     train = command("train", "start a run, or continue it")
     check = command("check", "validate a recipe and its data, taking no resources")
@@ -40,6 +43,11 @@ def build_parser() -> argparse.ArgumentParser:
     engine = command("engine", "manage the environments of vllm and sglang")
     actions = engine.add_subparsers(dest="action", required=True, metavar="ACTION")
     install = actions.add_parser("install", help="make a Python environment that holds an engine")
+    add_kubernetes(command("k8s", "launch and manage runs on Kubernetes"), _RECIPE_HELP)
+    add_slurm(command("slurm", "launch a run on Slurm"), _RECIPE_HELP)
+    importing = command("import", "write a NeMo RL recipe as a short one of Pawl's")
+    recipes = command("recipes", "list the shipped recipes, what each needs, and whether it has been run")
+    doctor = command("doctor", "report on hardware, back ends and services, and how to mend what is wrong")
     projection = command("projection", "make and inspect the matrices for distilling across tokenizers")
     ways = projection.add_subparsers(dest="action", required=True, metavar="ACTION")
     build = ways.add_parser("build", help="make the matrix from a student's tokens to a teacher's")
@@ -53,7 +61,8 @@ def build_parser() -> argparse.ArgumentParser:
     score.add_argument("file", metavar="FILE", help='JSONL rows, each with a "completion"')
     for taker in (status, fork, verify):
         taker.add_argument("directory", metavar="DIR", help="a run directory")
-    for taker in (train, check, score, evaluate, export, fork, verify):
+    importing.add_argument("file", metavar="FILE", help="one of NeMo RL's YAML files")
+    for taker in (train, check, score, evaluate, export, fork, verify, importing):
         taker.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as train.steps=20")
     train.add_argument("--run-dir", metavar="DIR", help=_RUN_DIR_HELP)
     train.add_argument("--output", metavar="DIR", help="a new folder to copy the final model to")
@@ -75,6 +84,9 @@ def build_parser() -> argparse.ArgumentParser:
     replay.add_argument("--no-replay", action="store_true", help="check the hashes only")
     serve.add_argument("overrides", metavar="RECIPE", nargs="+", help=f"{_RECIPE_HELP}; key=value applies to all")
     serve.add_argument("--cron", help="when to look for new data and retrain, in UTC, such as '0 2 * * *'")
+    serve.add_argument("--infra", metavar="FILE", help="also serve deployments that launch on Kubernetes")
+    importing.add_argument("--output", metavar="FILE", help="a new file (default: print it)")
+    importing.add_argument("--recipe-only", action="store_true", help="do not look at the model's config")
     init.add_argument("directory", metavar="DIR", nargs="?", default=".", help="default: the current folder")
     init.add_argument("--template", choices=("grpo", "xtoken"), default="grpo", help="xtoken distils across tokenizers")
     head.add_argument("--port", type=int, default=6379, help="where other nodes join (default: 6379)")
@@ -95,7 +107,7 @@ def build_parser() -> argparse.ArgumentParser:
     show.add_argument("texts", metavar="TEXT", nargs="*", default=[], help="show the rows of its tokens")
     for taker in (build, show):
         taker.add_argument("--trust-remote-code", action="store_true", help="run code that comes with a tokenizer")
-    for taker in (check, status, verify, evaluate, build, show):
+    for taker in (check, status, verify, evaluate, build, show, recipes, doctor):
         taker.add_argument("--json", action="store_true", help="print JSON")
     return parser
 

@@ -90,7 +90,7 @@ def build_algorithm(recipe: Recipe, lent: Sequence[LentTeacher] = ()) -> Algorit
 def _on_policy_queries(settings: CriticFreeSettings | PpoSettings, recipe: Recipe) -> dict[str, LogprobQuery]:
     sampling, whole, queries = recipe.rollout.sampling, Sampling(recipe.rollout.temperature), {}
     # With one update per rollout the old policy is the one being trained, and its pass would repeat that work.
-    if (recipe.updates_per_step > 1 and settings.learns_from_advantages) or settings.shaping.max_prob_error:
+    if recipe.updates_per_step > 1 or settings.shaping.max_prob_error:
         queries[OLD_LOGPROBS] = LogprobQuery("policy", sampling)
     if settings.kl_coef:
         queries[REFERENCE_LOGPROBS] = LogprobQuery("reference", whole)

@@ -86,7 +86,7 @@ def _model(uses: Sequence[tuple[str, ModelFiles]]) -> Cargo:
 
 def _project(folder: Path, names: dict[str, Path]) -> Cargo:
     """All its files, since a function may import or read any at any time. If they are too many, code goes first."""
-    sizes = dict(islice(_files_by_depth(folder), _PROJECT_ENTRIES))
+    sizes = dict(project_files(folder))
     code, room = [file for file in sizes if file.suffix == ".py"], PROJECT_MB << 20
     chosen = dict.fromkeys(names.values())
     for file in [*code, *sorted(sizes.keys() - code, key=lambda file: (sizes[file], file))]:
@@ -94,6 +94,11 @@ def _project(folder: Path, names: dict[str, Path]) -> Cargo:
             chosen[file], room = None, room - sizes[file]
     compared = [file for file in chosen if file.suffix == ".py"]
     return Cargo("code", folder, list(chosen), compared, names, left_out=len(sizes.keys() - chosen))
+
+
+def project_files(root: Path) -> Iterator[tuple[Path, int]]:
+    """With their sizes, and without hidden files, runs and installed packages."""
+    return islice(_files_by_depth(root), _PROJECT_ENTRIES)
 
 
 def _files_by_depth(root: Path) -> Iterator[tuple[Path, int]]:

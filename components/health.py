@@ -11,7 +11,7 @@ _FAILING_SHARE = 0.5
 
 def longest_window(settings: HealthSettings) -> int:
     windows = settings.flat_reward_steps, settings.failing_grader_steps, settings.drift_steps, settings.non_finite_steps
-    return max(window or 0 for window in windows)
+    return max(window or 0 for window in (*windows, settings.untaught_steps))
 
 
 def diagnose(lines: Sequence[Line], settings: HealthSettings, samples_per_prompt: int) -> str | None:
@@ -26,7 +26,7 @@ def diagnose(lines: Sequence[Line], settings: HealthSettings, samples_per_prompt
 
     def is_flat(line: Line) -> bool:
         spread = line.get("train/groups/mixed" if samples_per_prompt > 1 else "train/reward_range")
-        return "train/updates" in line and spread == 0
+        return "train/updates" in line and spread == 0 and "train/teacher_coverage" not in line
 
     def drifts(line: Line) -> bool:
         error = line.get("train/token_mult_prob_error", 1.0)
@@ -41,6 +41,13 @@ def diagnose(lines: Sequence[Line], settings: HealthSettings, samples_per_prompt
         return (
             f"The gradient was not finite in each of the last {settings.non_finite_steps} steps. Look for huge "
             "rewards or coefficients, or fork with a lower learning rate. (health.non_finite_steps)"
+        )
+    if lasts(
+        settings.untaught_steps, lambda line: 0 in (x for key, x in line.items() if key.endswith("teacher_coverage"))
+    ):
+        return (
+            f"A teacher has scored no token for {settings.untaught_steps} steps. The prompts may be beyond its "
+            "context, or its tokenizer may change the text. (health.untaught_steps)"
         )
     if lasts(settings.drift_steps, drifts):
         return (

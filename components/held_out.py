@@ -23,11 +23,11 @@ from pawl.components.losses.tally import Tally
 from pawl.components.models.files import ModelFiles, find_files
 from pawl.components.packing.microbatches import Packing
 from pawl.components.packing.plan import pack_samples
-from pawl.components.recipe.data_rules import environments
+from pawl.components.recipe.data_rules import environments, ungraded_datasets
 from pawl.components.recipe.schema import ModelSettings, Recipe
 from pawl.components.records import REFERENCE_LOGPROBS, Annotation, Group, Row, Sample, samples_of
 from pawl.components.rollout import roll_out
-from pawl.components.summary import prefixed, rollout_row, summarise_validation, teacher_figures
+from pawl.components.summary import prefixed, rollout_row, summarise_validation, teacher_figures, with_rewards_of_graded
 from pawl.components.trainers.base import LogprobQuery
 
 _OUTPUT = "output"
@@ -56,6 +56,7 @@ def sample_and_grade(inputs: Inputs, device: torch.device) -> Results:
     groups = _annotated(groups, notes)
     if recipe.teachers:
         return _beside_teachers(inputs, groups, device)
+    groups = [group for group in groups if group.prompt.source not in ungraded_datasets(recipe)]
 
     rewards, count = [[sample.grade.reward for sample in group.samples] for group in groups], spec.samples_per_prompt
     scores = {_place(group): statistics.fmean(own) for group, own in zip(groups, rewards, strict=True)}
@@ -78,7 +79,8 @@ def _beside_teachers(inputs: Inputs, groups: list[Group], device: torch.device) 
     gaps = {_place(group): teacher_figures(group.samples).get("teacher_gap") for group in groups}
     rows = [rollout_row(group, sample) for group in groups for sample in group.samples]
     scores = {place: gap for place, gap in gaps.items() if gap is not None}
-    return Results(summarise_validation(groups).without_rewards().metrics, "teacher_gap", scores, rows)
+    summary = with_rewards_of_graded(summarise_validation, groups, ungraded_datasets(inputs.recipe))
+    return Results(summary.metrics, "teacher_gap", scores, rows)
 
 
 def _annotated(groups: Sequence[Group], notes: Mapping[str, Annotation]) -> list[Group]:

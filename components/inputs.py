@@ -13,9 +13,10 @@ from pawl.components.data.tables import RepositoryReader
 from pawl.components.environments import identity
 from pawl.components.episodes.identity import episode_code, episode_key, require_call_format
 from pawl.components.errors import InputError
+from pawl.components.families import family_warnings
 from pawl.components.handles import Progress
 from pawl.components.images.sight import Sight, open_sight
-from pawl.components.models.files import ModelInfo, inspect_model
+from pawl.components.models.files import ModelInfo, inspect_model, load_config
 from pawl.components.recipe.algorithms import GrpoSettings, SftSettings, TaughtOfflineSettings
 from pawl.components.recipe.data_rules import has_rewards
 from pawl.components.recipe.parallelism import TorchSettings
@@ -56,10 +57,8 @@ class Inputs:
         return epochs * len(self.train) if epochs else sys.maxsize
 
     def total_steps(self, progress: Progress) -> int:
-        if self.recipe.train.steps:
-            return self.recipe.train.steps
         draws_left = max(self.draw_limit() - progress.cursor, 0)
-        return progress.step + -(-draws_left // self.recipe.rows_per_step)
+        return min(progress.step + -(-draws_left // self.recipe.rows_per_step), self.recipe.train.steps or sys.maxsize)
 
     def next_draws(self, progress: Progress) -> range:
         """The draw numbers of the step after `progress`. The last step of the last epoch may be short."""
@@ -83,6 +82,8 @@ class Inputs:
     def notes(self) -> list[str]:
         """What the user should know about idle settings and rows that do not fit as they are."""
         notes = [*idle_settings(self.recipe), *notes_on(self.train)]
+        config = load_config(self.model.files, self.recipe.model)
+        notes += family_warnings(self.recipe, config, self.tokenizer.chat_template)
         if self.validation:
             notes += notes_on(self.validation)
         if self.recipe.algorithm.type in ("sft", "dpo", "off_policy_distillation", "xtoken"):

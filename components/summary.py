@@ -1,7 +1,7 @@
 """What a batch of graded groups looks like, as figures, histograms and rows."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
 import numpy as np
@@ -41,11 +41,6 @@ class Summary:
     metrics: Metrics
     histograms: dict[str, Histogram] = field(default_factory=dict)
     examples: list[Row] = field(default_factory=list)
-
-    def without_rewards(self) -> "Summary":
-        """For samples that nothing has graded."""
-        metrics = {name: x for name, x in self.metrics.items() if not name.partition("/")[2].startswith(_OF_REWARDS)}
-        return Summary(metrics, {name: x for name, x in self.histograms.items() if name != "reward"}, self.examples)
 
 
 def prefixed(prefix: str, values: Mapping[str, float]) -> Metrics:
@@ -107,6 +102,19 @@ def summarise_validation(groups: Sequence[Group]) -> Summary:
         **_grading(samples),
     }
     return Summary(prefixed("validation", metrics))
+
+
+def with_rewards_of_graded(
+    summarise: Callable[[Sequence[Group]], Summary], groups: Sequence[Group], ungraded: Collection[str]
+) -> Summary:
+    """The figures on rewards leave out the groups from these datasets, and are absent if no other is left."""
+    whole, graded = summarise(groups), [group for group in groups if group.prompt.source not in ungraded]
+    if len(graded) == len(groups):
+        return whole
+    part = summarise(graded) if graded else Summary({})
+    metrics = {name: x for name, x in whole.metrics.items() if not name.partition("/")[2].startswith(_OF_REWARDS)}
+    histograms = part.histograms | {name: x for name, x in whole.histograms.items() if name != "reward"}
+    return Summary(part.metrics | metrics, histograms, whole.examples)
 
 
 def rollout_row(group: Group, sample: Sample) -> Row:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
@@ -48,3 +49,9 @@ def quieten_imports() -> None:
 
 def _is_of_interest(record: logging.LogRecord) -> bool:
     return not any(text in record.getMessage() for text in ("Failed to load", "is an Enum subclass"))
+
+
+def runs_here() -> bool:
+    """Whether a run's workers would be on this machine, and not on a cluster."""
+    ray = sys.modules.get("ray")
+    return not os.environ.get("RAY_ADDRESS") and not (ray and ray.is_initialized())

@@ -89,12 +89,14 @@ class Pools:
             both_are_new = self.trainer_pool in missing and self.engine_pool.is_empty
             self.engine_is_current = both_are_new and not engine.is_external
             self.engine_is_probed, self._is_linked = not self.placement.engines, False
-        if self.engine_pool in missing and engine.is_external and self.placement.on_gpu and self.placement.shared:
-            # They size their caches by the memory that is free as they start.
+        # vLLM and SGLang size their caches by the memory that is free as they start, and teachers may each need it all.
+        lone = [*[self.engine_pool] * engine.is_external, *self.teachers.values()]
+        if self.placement.on_gpu and self.placement.shared and (lone := [pool for pool in lone if pool in missing]):
             for pool in (pool for pool in self.all if pool.is_up and pool is not self.graders):
                 pool.call(_sleep)
-            self._start_together([self.engine_pool])
-            self.engine_pool.call(_sleep)
+            for pool in lone:
+                self._start_together([pool])
+                pool.call(_sleep)
         self._lacks_heads |= self.trainer_pool in missing and self._setup.recipe.algorithm.type == "xtoken"
         self._start_together([pool for pool in missing if not pool.is_up])
         self._awake = [pool for pool in self.all if pool is not self.graders]

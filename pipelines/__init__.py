@@ -3,10 +3,13 @@
 Heavy libraries are imported inside the functions, once telemetry is off and the input has been checked.
 """
 
+from pawl.pipelines.catalogue import list_recipes
 from pawl.pipelines.checking import check
+from pawl.pipelines.diagnosing import doctor
 from pawl.pipelines.evaluating import evaluate
 from pawl.pipelines.exporting import export
 from pawl.pipelines.forking import fork, rerun
+from pawl.pipelines.importing import import_recipe
 from pawl.pipelines.initialising import init
 from pawl.pipelines.inspecting import status, ui
 from pawl.pipelines.installing import install_engine
@@ -20,11 +23,14 @@ from pawl.pipelines.verifying import verify
 __all__ = [
     "build_projection",
     "check",
+    "doctor",
     "evaluate",
     "export",
     "fork",
+    "import_recipe",
     "init",
     "install_engine",
+    "list_recipes",
     "node",
     "rerun",
     "score",

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 from typing import Any
 
 import numpy as np
@@ -22,11 +21,11 @@ from pawl.components.records import Role
 from pawl.components.serving.access import api_key
 from pawl.components.trainers.megatron.support import require_packages
 from pawl.infra.dvc_data import read_repository
-from pawl.infra.environment import prepare_environment
+from pawl.infra.environment import prepare_environment, runs_here
 from pawl.infra.mirror import require_mirror_package
 from pawl.infra.placement import Hardware, Placement, plan_placement, stated_hardware
 from pawl.infra.tracking.tracker import require_sink_packages
-from pawl.pipelines.recipe_source import RecipeSource, resolve_recipe
+from pawl.pipelines.recipe_source import RecipeSource, resolve
 from pawl.pipelines.sizing import describe_layout
 
 
@@ -37,8 +36,10 @@ def check(
 
     `recipe_only` opens no model or data, and `layout_only` only the models' settings. Neither looks at this machine.
     """
-    resolved = resolve_recipe(recipe, overrides)
-    result = {"recipe": as_mapping(resolved)}
+    resolved, translation = resolve(
+        recipe, overrides, "nothing" if recipe_only else "model" if layout_only else "machine"
+    )
+    result = {"recipe": as_mapping(resolved)} | ({"nemo_rl": translation.report()} if translation else {})
     prepare_environment()
     if recipe_only or layout_only:
         placement = plan_placement(resolved, stated_hardware(resolved.resources))
@@ -100,33 +101,28 @@ def checked_inputs(recipe: Recipe) -> Inputs:
     require_sink_packages(recipe.logging)
     if recipe.checkpoint.mirror:
         require_mirror_package()
-    if recipe.rollout.endpoint and _runs_here():
+    if recipe.rollout.endpoint and runs_here():
         api_key(recipe.rollout.endpoint)
     inputs = open_inputs(recipe, read_repository)
     if recipe.train.backend.type == "megatron":
         require_packages(recipe.train.backend)
     _planned(inputs)
     engine = recipe.rollout.engine
-    if engine.python and _runs_here() and not shutil.which(engine.python):
+    if engine.python and runs_here() and not shutil.which(engine.python):
         raise InputError(f"rollout.engine.python: {engine.python} is not a program")
     if engine.is_external:
         from pawl.components.engines.external.building import require_fitting_model
 
         require_fitting_model(recipe, inputs.model.files.local_folder(), inputs.sight)
-        if _runs_here():
+        if runs_here():
             require_engine(engine)
     return inputs
 
 
 def _planned(inputs: Inputs) -> Placement:
     recipe, teachers = inputs.recipe, inputs.algorithm.teacher_hosts
-    if not _runs_here():
+    if not runs_here():
         return plan_placement(recipe, stated_hardware(recipe.resources), teachers)
     import torch
 
     return plan_placement(recipe, [Hardware(os.cpu_count() or 1, torch.cuda.device_count())], teachers)
-
-
-def _runs_here() -> bool:
-    ray = sys.modules.get("ray")
-    return not os.environ.get("RAY_ADDRESS") and not (ray and ray.is_initialized())

@@ -12,7 +12,7 @@ from prefect.states import Cancelled, Completed, State
 from pawl import pipelines
 from pawl.components.errors import RunStoppedError
 from pawl.components.handles import Listener, Stage, StepFinished
-from pawl.pipelines import promoting
+from pawl.pipelines import kubernetes, promoting
 from pawl.pipelines.recipe_source import resolve_recipe
 from pawl.tasks.stage import stage as task
 
@@ -75,6 +75,24 @@ def retrain(recipe: str, overrides: list[str] | None = None, runs_dir: str = "ru
     current = f"version {comparison.current_version}" if comparison.current_version else "the base model"
     message = f"{run_dir} scores {comparison.candidate:.4g}, and {current} {comparison.current:.4g}."
     return Completed(name="Promoted" if comparison.is_better else "NotPromoted", message=message)
+
+
+@flow(name="kubernetes", persist_result=False)
+def on_kubernetes(
+    recipe: str, infra: str = "infra.yaml", overrides: list[str] | None = None, name: str | None = None
+) -> None:
+    """Submit a run to Kubernetes, and wait for its end. Retry joins the job, or continues its run.
+
+    Args:
+        recipe: A YAML file, or a shipped recipe.
+        infra: The infrastructure file.
+        overrides: Such as train.steps=20 or infra.queue.name=research.
+        name: Of the job and its run directory. Unset: a new one.
+    """
+    name, logger = name or _own_folder(Path(), Path(recipe).stem).name, get_run_logger()
+    kubernetes.run(recipe, *overrides or (), infra=infra, name=name)
+    own = (override for override in overrides or () if override.startswith("infra."))
+    kubernetes.wait(name, *own, infra=infra, listener=lambda event: logger.info("%s", event))
 
 
 def _own_folder(parent: Path, stem: str) -> Path:

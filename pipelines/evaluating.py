@@ -18,6 +18,7 @@ from pawl.components.recipe.data_rules import has_rewards
 from pawl.components.recipe.keys import as_mapping
 from pawl.components.recipe.load import load_recipe
 from pawl.components.recipe.schema import Recipe
+from pawl.components.recipe.teacher_rules import teachers_of
 from pawl.components.storage.branching import stored_recipe
 from pawl.components.storage.files import write_atomically, write_lines
 from pawl.components.summary import prefixed
@@ -116,9 +117,20 @@ def _with_rows(recipe: Recipe, rows: PathText, overrides: Sequence[str]) -> dict
         raise InputError("--data: the recipe's datasets are read or graded in different ways. Set data.validation.")
     mapping = as_mapping(recipe)
     mapping["data"] |= {role: ways[0] | {"name": rows} for role in ("train", "validation")} | {"validation_split": None}
+    if any(teacher.datasets for teacher in recipe.teachers):
+        mapping["algorithm"]["teachers"] = _teacher_of_new_rows(recipe)
     if not any(override.startswith("validation.max_rows=") for override in overrides):
         mapping["validation"]["max_rows"] = None
     return mapping
+
+
+def _teacher_of_new_rows(recipe: Recipe) -> dict[str, Any]:
+    """That of the held-out rows. It is asked only where there is no reward."""
+    places = recipe.data.stated("validation") or recipe.data.stated("train")
+    found = {index for place in places for index in teachers_of(recipe, place, "")}
+    if len(found) != 1 and recipe.on_policy and not has_rewards(recipe, "validation"):
+        raise InputError("--data: the recipe's datasets have different teachers. Set algorithm.teachers to one.")
+    return as_mapping(recipe.teachers[min(found, default=0)]) | {"datasets": [], "agents": []}
 
 
 def _is_yaml(source: PathText) -> bool:

@@ -13,7 +13,7 @@ from pawl.components.storage.lineage import fingerprint
 from pawl.components.storage.run_directory import RunDirectory
 from pawl.pipelines.inspecting import status
 from pawl.pipelines.launching import launch
-from pawl.pipelines.recipe_source import RecipeSource, default_run_dir, resolve_recipe
+from pawl.pipelines.recipe_source import RecipeSource, default_run_dir, resolve
 
 
 def train(
@@ -28,7 +28,9 @@ def train(
     `{hash}` in `run_dir` stands for all that decides the weights. `output` is a new folder for a copy of the model.
     Raises `InputError` before any worker starts, `RunStoppedError` when asked to stop, or another `PawlError`.
     """
-    resolved, wanted = resolve_recipe(recipe, overrides), os.fspath(run_dir or default_run_dir(recipe))
+    (resolved, translation), wanted = resolve(recipe, overrides), os.fspath(run_dir or default_run_dir(recipe))
+    for note in translation.notes() if translation else ():
+        listener(note)
     if output is not None and resolved.mode != "train":
         raise InputError("--output is for a trained model, and mode is collect.")
     if output is not None and Path(output).exists():

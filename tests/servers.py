@@ -67,3 +67,12 @@ def postgresql():
         with background(command, Path(folder, "log"), **options):
             eventually(lambda: "ready to accept" in Path(folder, "log").read_text())
             yield f"postgresql+asyncpg://pawl@127.0.0.1:{port}/postgres"
+
+
+def conda_programs(name, *packages):
+    """The folder with their programs, beside the engines' environments. It is made if need be."""
+    from tests.external_engines import ENVIRONMENTS
+
+    if not (ENVIRONMENTS / name / "conda-meta").is_dir():
+        subprocess.run(["micromamba", "create", "-qy", "-p", ENVIRONMENTS / name, "-c", "conda-forge", *packages], check=True)
+    return ENVIRONMENTS / name / "bin"

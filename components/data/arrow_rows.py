@@ -1,4 +1,4 @@
-"""Rows from Parquet files and Hub datasets, a batch at a time."""
+"""Rows from Parquet and Arrow files and Hub datasets, a batch at a time."""
 
 import base64
 import gzip
@@ -26,6 +26,21 @@ def parquet_rows(path: Path, name: str) -> Iterator[tuple[int, bytes]]:
             yield from _numbered(parquet.iter_batches(_BATCH_ROWS, use_threads=False))
     except (OSError, EOFError, ValueError, pyarrow.ArrowException) as error:
         raise InputError(f"{name}: not readable as Parquet ({brief(error)})") from None
+
+
+def arrow_rows(path: Path, name: str) -> Iterator[tuple[int, bytes]]:
+    """In the stream format that `datasets` writes, or in the file format."""
+    import pyarrow
+
+    try:
+        with path.open("rb") as file:
+            if file.peek(6).startswith(b"ARROW1"):
+                whole = pyarrow.ipc.open_file(file)
+                yield from _numbered(map(whole.get_batch, range(whole.num_record_batches)))
+            else:
+                yield from _numbered(pyarrow.ipc.open_stream(file))
+    except (OSError, EOFError, ValueError, pyarrow.ArrowException) as error:
+        raise InputError(f"{name}: not readable as Arrow ({brief(error)})") from None
 
 
 def hub_rows(source: DataSource, held_out: bool) -> tuple[Piece, NumberedRows]:

@@ -90,7 +90,7 @@ class RowEncoder:
         lengths, limit = tuple(len(sequence.ids) for sequence in sequences), self.model.max_length
         fit = Fit.WHOLE if max(lengths) + self.room <= limit else Fit.OVERLONG
         if self.recipe.on_policy:
-            fit = Fit.SHORTENED if fit and lengths[0] < limit else fit
+            fit = Fit.OVERLONG if lengths[0] > self.longest else Fit.SHORTENED if fit else fit
             return Encoded(written, tuple(sequences), lengths, fit, pictures)
         if self.kind == "pair":
             _start_together(*sequences)
@@ -126,7 +126,7 @@ class RowEncoder:
         data, tokenizer = self.recipe.data, self.renderer.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else type(tokenizer).__name__
         tokens = self.model.tokenizer_digest, rules, tokenizer.special_tokens_map, self.model.stop_token_ids
-        limits = self.model.max_length, self.room, data.overlong, data.malformed
+        limits = self.model.max_length, self.room, data.overlong, data.malformed, self.longest
         return (
             (self.kind, sorted(getattr(self.environment, "agents", ())), row_demands(self.environment)),
             self._only_last,
@@ -145,6 +145,12 @@ class RowEncoder:
         if isinstance(self.environment, PlayedSettings):
             return "task"
         return "problem" if self.environment.type == "math" else "prompt"
+
+    @property
+    def longest(self) -> int:
+        """The most tokens of a prompt, which must leave room for one more, or of a whole example."""
+        room = self.model.max_length - bool(self.recipe.on_policy)
+        return min(room, self.recipe.data.max_prompt_length or room)
 
     @property
     def environment(self) -> EnvironmentSettings:

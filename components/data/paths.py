@@ -9,7 +9,8 @@ from pawl.components.errors import InputError
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 CSV_SUFFIXES = (".csv", ".tsv", ".tab")
 PARQUET_SUFFIXES = (".parquet", ".pq")
-UNREADABLE_SUFFIXES = (".zip", ".xlsx", ".xls", ".ods", ".arrow", ".zst", ".bz2", ".xz")
+ARROW_SUFFIX = ".arrow"  # Not looked for in folders, where `datasets` keeps its caches under it.
+UNREADABLE_SUFFIXES = (".zip", ".xlsx", ".xls", ".ods", ".zst", ".bz2", ".xz")
 _ROW_SUFFIXES = JSON_SUFFIXES + CSV_SUFFIXES + PARQUET_SUFFIXES
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -24,7 +25,7 @@ def is_pattern(name: str) -> bool:
 
 def is_hub_id(name: str) -> bool:
     path = Path(name)
-    is_file_name = path.suffix.lower() in (*_ROW_SUFFIXES, *UNREADABLE_SUFFIXES, ".gz", ".txt")
+    is_file_name = path.suffix.lower() in (*_ROW_SUFFIXES, *UNREADABLE_SUFFIXES, ARROW_SUFFIX, ".gz", ".txt")
     return bool(_HUB_ID.fullmatch(name)) and not is_file_name and not path.exists()
 
 

@@ -50,14 +50,14 @@ class Survey:
         bounds, limit = self.bounds[rows], self.encoder.model.max_length
         fits = np.where(bounds < 0, Fit.MALFORMED, Fit.UNKNOWN).astype(np.int8)
         if not exactly and len(rows) > SMALL_ROWS:
-            fits[(bounds >= 0) & (bounds + self.encoder.room <= limit)] = Fit.WHOLE
+            fits[(bounds >= 0) & (bounds + self.encoder.room <= limit) & (bounds <= self.encoder.longest)] = Fit.WHOLE
         doubtful = np.flatnonzero(fits == Fit.UNKNOWN)
         # By the bytes of their text and not of the file, so that how it was saved cannot change what is drawn.
         is_large = len(doubtful) > MEASURED_ROWS or (bounds[doubtful] % _UNBOUNDED).sum() > MEASURED_BYTES
         if is_large and not exactly and len(doubtful) > SMALL_ROWS:
             sample = np.random.default_rng(0).choice(doubtful, SMALL_ROWS, replace=False)
             must_know = self.encoder.recipe.data.overlong == "error"
-            doubtful = np.union1d(sample, doubtful[(bounds[doubtful] >= limit) & must_know])
+            doubtful = np.union1d(sample, doubtful[(bounds[doubtful] >= self.encoder.longest) & must_know])
         usable = 0
         for place in doubtful.tolist():
             fits[place] = fit = checked(self.table, self.encoder, int(rows[place]))[0]
@@ -144,8 +144,13 @@ def checked(table: Table, encoder: RowEncoder, index: int) -> tuple[Fit, Encoded
         return encoded.fit, encoded
     if encoder.recipe.data.overlong == "error":
         noun, limit = "prompt" if encoder.recipe.on_policy else "row", encoder.model.max_length
+        key, limit = (
+            ("model.max_length", limit)
+            if max(encoded.lengths) >= limit
+            else ("data.max_prompt_length", encoder.longest)
+        )
         raise InputError(
-            f"{table.where(index)}: the {noun} has {max(encoded.lengths)} tokens and cannot fit model.max_length "
+            f"{table.where(index)}: the {noun} has {max(encoded.lengths)} tokens and cannot fit {key} "
             f"({limit}). Raise that, or set data.overlong=drop."
         )
     return Fit.OVERLONG, None

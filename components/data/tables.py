@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from pawl.components.data import paths, pictures, tool_tasks, word_problems
-from pawl.components.data.arrow_rows import hub_rows, parquet_rows
+from pawl.components.data.arrow_rows import arrow_rows, hub_rows, parquet_rows
 from pawl.components.data.columns import Columns
 from pawl.components.data.csv_rows import csv_rows
 from pawl.components.data.json_rows import json_rows
 from pawl.components.data.spool import NumberedRows, Origin, Piece, Table
 from pawl.components.data.text import open_text
+from pawl.components.data.transforming import transformed
 from pawl.components.environments import reasoning_tasks
 from pawl.components.errors import InputError
 from pawl.components.recipe.data import DataSource
@@ -22,8 +24,10 @@ RepositoryReader = Callable[[DataSource], Table]
 
 
 def open_table(source: DataSource, held_out: bool, read_repository: RepositoryReader | None = None) -> Table:
+    if source.transform:
+        return transformed(open_table(replace(source, transform=None, options={}), held_out, read_repository), source)
     if source.options and source.name != reasoning_tasks.NAME:
-        raise InputError(f"{source.name or source.repo}: only the dataset {reasoning_tasks.NAME} takes options")
+        raise InputError(f"{source.name or source.repo}: only {reasoning_tasks.NAME} or a transform takes options")
     if source.name is None:
         if read_repository is None:
             raise InputError(f"{source.repo}: data in a repository is read through pawl.pipelines")
@@ -53,6 +57,8 @@ def read_file(path: Path, name: str, origin: Origin, columns: Columns) -> tuple[
         raise InputError(f"{name}: {error.strerror}") from None
     if suffix in paths.UNREADABLE_SUFFIXES:
         raise InputError(f"{name}: {suffix} files cannot be read; convert it to JSONL, CSV or Parquet")
+    if suffix == paths.ARROW_SUFFIX:
+        return Piece(name, "row", origin), arrow_rows(path, name)
     if suffix in paths.PARQUET_SUFFIXES:
         return Piece(name, "row", origin), parquet_rows(path, name)
     return Piece(name, "line", origin), _text_rows(path, name, columns.known_names())

@@ -18,11 +18,15 @@ class Chunk(NamedTuple):
 
 
 def align_by_bytes(
-    student: Sequence[bytes], teacher: Sequence[bytes], teacher_ends: Sequence[int] | None = None
+    student: Sequence[bytes],
+    teacher: Sequence[bytes],
+    teacher_ends: Sequence[int] | None = None,
+    may_add_space: bool = False,
 ) -> list[Chunk]:
     """In linear time. The text is what the student's tokens spell.
 
     A teacher whose tokenizer normalises spells something else, so `teacher_ends` say where in the text its tokens end.
+    Where a text begins, SentencePiece `may_add_space` of its own.
     """
     own_ends = list(accumulate(map(len, student)))
     ends = list(accumulate(map(len, teacher))) if teacher_ends is None else teacher_ends
@@ -36,8 +40,9 @@ def align_by_bytes(
     chunks = []
     for (a, c), (b, d) in pairwise(edges):
         own, other = b"".join(student[a:b]), b"".join(teacher[c:d])
-        # SentencePiece puts a space of its own before a text.
-        chunks.append(Chunk(range(a, b), range(c, d), own == other or (c == 0 and b" " + own == other)))
+        chunks.append(
+            Chunk(range(a, b), range(c, d), own == other or (may_add_space and c == 0 and b" " + own == other))
+        )
     return chunks
 
 

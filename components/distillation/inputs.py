@@ -62,6 +62,8 @@ def _open(recipe: Recipe, index: int, student: ModelInfo, own_tokenizer: Any) ->
     is_same = tokenizer.get_vocab() == own_tokenizer.get_vocab() and matrix is None
     if sight and not (is_same and its_sight and its_sight.digest == sight.digest):
         raise InputError(f"the student reads images, so {settings.name} needs the same tokenizer and image processor")
+    if kind == "xtoken":
+        _require_plain_head(model, settings.trust_remote_code)
     if is_same:
         if settings.chat_template or settings.chat_template_kwargs:
             raise InputError("a chat template has no effect on a teacher that reads the student's token ids")
@@ -84,6 +86,13 @@ def _open(recipe: Recipe, index: int, student: ModelInfo, own_tokenizer: Any) ->
         return found
     matrix.require_pair(*pair, settings.projection)
     return replace(found, matrix=matrix, matrix_digest=hash_file(Path(settings.projection)))
+
+
+def _require_plain_head(model: ModelInfo, trust_remote_code: bool) -> None:
+    from pawl.components.backends import policy_kind  # Imports torch.
+
+    if reason := policy_kind(model.files).blank(model.files.folder, trust_remote_code).slow_reason:
+        raise InputError(f"{model.files.name} cannot teach by xtoken, because {reason}. Type opd takes any teacher.")
 
 
 def _difference(student: Any, teacher: Any) -> str:

@@ -63,7 +63,8 @@ class Translator:
             return None
 
     def _same_prompt(self, ids: list[int]) -> tuple[list[int], str]:
-        has_start = ids[:1] == [self.student.tokenizer.bos_token_id]
+        # Some tokenizers call the start of every turn their first token. One that only opens a text, they add.
+        has_start = ids[:1] == [self.student.tokenizer.bos_token_id] == self.student.tokenizer.encode("a")[:1]
         text = _as_text(b"".join(self.student.spell(ids[has_start:])))
         return self.renderer.opening(Conversation([], is_text=True), self.renderer.encode(text[:100])), text
 
@@ -75,7 +76,7 @@ class Translator:
         body = turn[:-1] if has_end else turn
         pieces = self.student.spell(body)
         text = _as_text(b"".join(pieces))
-        prompt, scored, offsets = self._encode(prompt_text, text)
+        prompt, scored, offsets, is_one_piece = self._encode(prompt_text, text)
         theirs = self.teacher.spell(scored)
         if self.like_nemo:
             own = [token or "" for token in self.student.tokenizer.convert_ids_to_tokens(body)]
@@ -84,7 +85,7 @@ class Translator:
             # Broken characters count as exact, so that the teacher's dislike of their stand-ins reaches the student.
             chunks = [chunk._replace(is_exact=True) for chunk in align_by_bytes(pieces, theirs)]
         else:
-            chunks = align_by_bytes(pieces, theirs, ends_from_offsets(text, offsets))
+            chunks = align_by_bytes(pieces, theirs, ends_from_offsets(text, offsets), may_add_space=is_one_piece)
         if has_end and self._end is not None:
             chunks.append(Chunk(range(len(body), len(turn)), range(len(scored), len(scored) + 1), True))
             scored = [*scored, self._end]
@@ -92,14 +93,14 @@ class Translator:
             chunks = chunks[:-1]
         return opening + prompt or [self._start], scored, chunks
 
-    def _encode(self, prompt: str, text: str) -> tuple[list[int], list[int], list[tuple[int, int]]]:
+    def _encode(self, prompt: str, text: str) -> tuple[list[int], list[int], list[tuple[int, int]], bool]:
         """In one piece, as the teacher knows text, unless a token would then lie across the start of the turn."""
         ids, offsets = self._with_offsets(prompt + text)
         first = next((index for index, (_, end) in enumerate(offsets) if end > len(prompt)), len(ids))
         alone = self.renderer.encode(prompt)
         if ids[:first] == alone:
-            return alone, ids[first:], [(max(a - len(prompt), 0), b - len(prompt)) for a, b in offsets[first:]]
-        return alone, *self._with_offsets(text)
+            return alone, ids[first:], [(max(a - len(prompt), 0), b - len(prompt)) for a, b in offsets[first:]], True
+        return alone, *self._with_offsets(text), False
 
     def _with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         encoded = self.teacher.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)

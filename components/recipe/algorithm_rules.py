@@ -14,11 +14,16 @@ from pawl.components.recipe.teacher_rules import idle_teacher_keys, teacher_conf
 from pawl.components.user_code import is_reference
 
 
-def algorithm_conflicts(recipe: Recipe) -> Iterator[str]:
+def keys_without_effect(recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """Those that are stated, each with the reason."""
     stated = stated_keys(recipe)
     for holds, prefix, names, reason in _idle_keys(recipe):
         starts = tuple(f"{prefix}{name}." for name in names.split())
-        yield from (f"{key} has no effect {reason}" for key in stated if holds and f"{key}.".startswith(starts))
+        yield from ((key, reason) for key in stated if holds and f"{key}.".startswith(starts))
+
+
+def algorithm_conflicts(recipe: Recipe) -> Iterator[str]:
+    yield from (f"{key} has no effect {reason}" for key, reason in keys_without_effect(recipe))
     for prefix, optimizer, schedule in optimisers(recipe):
         yield from _optimiser_conflicts(prefix, optimizer, schedule)
     yield from teacher_conflicts(recipe)

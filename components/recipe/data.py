@@ -33,11 +33,14 @@ class RowSettings(Section):
 class DataSource(RowSettings):
     name: str | None = key(None, "A file, folder, glob, Hub dataset id, or `word-problems`.", path=True, min_length=1)
     subset: str | None = key(None, "The Hub dataset's configuration, or the task of `reasoning-gym`.")
-    options: dict[str, Any] = key(dict, "For `reasoning-gym`: `size`, `seed` and the task's own settings.")
+    options: dict[str, Any] = key(
+        dict, "Arguments of `transform`, or for `reasoning-gym` `size`, `seed` and the task's own."
+    )
     split: str | None = key(None, "Of a Hub or built-in dataset. Unset: `train`; for validation, a held-out split.")
     repo: str | None = key(None, "In place of `name`: a DVC or Git repository, as a folder or URL.", path=True)
     path: str | None = key(None, "The file within `repo`.", min_length=1)
     revision: str | None = key(None, "A branch, tag or commit of `repo` or of the Hub dataset. Unset: the newest.")
+    transform: str | None = key(None, "`file.py:name` of a function from the rows to other rows.", path=True)
     weight: float | None = key(None, "In a training mixture, its share of the draws. Unset: by its size.", gt=0)
     environment: EnvironmentSettings | None = key(None, "Its own reward. Unset: the recipe's.", discriminator="type")
 
@@ -53,6 +56,7 @@ class DataSettings(RowSettings):
     )
     shuffle: bool = key(True, "Draw the rows in a new seeded order each epoch.")
     overlong: Literal["drop", "truncate", "error"] = key("drop", "What to do with a row beyond `model.max_length`.")
+    max_prompt_length: int | None = key(None, "When sampling, a prompt with more tokens is over-long too.", ge=1)
     malformed: Literal["error", "drop"] = key("error", "What to do with a row that lacks what the algorithm needs.")
     images: ImageSettings | None = key(None, "Limits on the images of rows and episodes. Unset: the defaults.")
 

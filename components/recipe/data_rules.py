@@ -42,6 +42,10 @@ def has_rewards(recipe: Recipe, *roles: Role) -> bool:
     )
 
 
+def ungraded_datasets(recipe: Recipe) -> set[str]:
+    return {place for place, used in environments(recipe).items() if used.type == "none"}
+
+
 def needs_gpu_graders(recipe: Recipe) -> bool:
     return bool(recipe.on_policy) and any(isinstance(used, ScorerSettings) for used in environments(recipe).values())
 
@@ -61,6 +65,8 @@ def data_conflicts(recipe: Recipe) -> Iterator[str]:
         yield "data.validation_split must be a share below 1, or a whole number of rows"
     if data.overlong == "truncate" and recipe.on_policy:
         yield "data.overlong truncate is for algorithms that sample nothing; a prompt that is cut asks something else"
+    if data.max_prompt_length and not recipe.on_policy:
+        yield "data.max_prompt_length is for algorithms that sample; model.max_length limits a whole row"
     yield from _environment_conflicts("environment", recipe.environment)
     yield from _weight_conflicts(recipe)
     yield from vision_conflicts(recipe)
@@ -124,6 +130,8 @@ def _environment_conflicts(name: str, environment: EnvironmentSettings) -> Itera
 
 
 def _source_conflicts(name: str, source: DataSource) -> Iterator[str]:
+    if source.transform is not None and not is_reference(source.transform):
+        yield f"{name}.transform must look like my_rows.py:reshape"
     if source.repo is None:
         if source.name is None:
             yield f"{name}.name is required, or else {name}.repo and path"

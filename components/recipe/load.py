@@ -25,7 +25,7 @@ from pawl.components.recipe.yaml_text import MAX_CHARACTERS, parse_yaml
 DEFAULT_STEPS = 100
 _FIELDS = dict(walk())
 _PER_ITEM = ("data.train.", "data.validation.", "algorithm.teachers.")  # Most of these keys repeat more usual ones.
-_REFERENCES = ("function", "episode", "tools")  # Keys whose values look like file.py:name.
+_REFERENCES = ("function", "episode", "tools", "transform")  # Keys whose values look like file.py:name.
 _OTHER_LENGTH = {"train.steps": "epochs", "train.epochs": "steps"}
 
 
@@ -37,25 +37,32 @@ def load_recipe(source: Path | Mapping[str, Any], overrides: Sequence[str] = ())
         raise InputError(f"{name}: a recipe is a mapping of sections, such as model and data")
     raw = _with_paths(copy.deepcopy(raw), source.parent if isinstance(source, Path) else Path.cwd())
     for override in overrides:
-        _apply_override(raw, override)
-    raw = _with_paths(raw, Path.cwd())
-    apply_preset(raw)
-
-    problems = _tidy(raw, Recipe, "")
-    if not problems:
-        try:
-            recipe = pydantic.TypeAdapter(Recipe).validate_python(raw)
-            problems = list(conflicts(recipe))
-        except pydantic.ValidationError as error:
-            problems = [_describe(detail) for detail in error.errors() if not _is_other_form(detail)]
-    if problems:
-        raise InputError("\n".join(f"{name}: {problem}" for problem in problems))
+        apply_override(raw, override)
+    recipe = typed_recipe(raw, name)
+    _refuse(name, list(conflicts(recipe)))
     if not recipe.train.steps and not recipe.train.epochs:
         recipe = replace(recipe, train=replace(recipe.train, steps=DEFAULT_STEPS))
     return recipe
 
 
-def _apply_override(raw: dict[str, Any], override: str) -> None:
+def typed_recipe(raw: dict[str, Any], name: str) -> Recipe:
+    """Each key is checked, but not how they go together."""
+    raw = _with_paths(copy.deepcopy(raw), Path.cwd())
+    apply_preset(raw)
+    _refuse(name, _tidy(raw, Recipe, ""))
+    try:
+        return pydantic.TypeAdapter(Recipe).validate_python(raw)
+    except pydantic.ValidationError as error:
+        _refuse(name, [_describe(detail) for detail in error.errors() if not _is_other_form(detail)])
+        raise
+
+
+def _refuse(name: str, problems: Sequence[str]) -> None:
+    if problems:
+        raise InputError("\n".join(f"{name}: {problem}" for problem in problems)) from None
+
+
+def apply_override(raw: dict[str, Any], override: str) -> None:
     dotted, equals, text = override.partition("=")
     if not equals or not all(dotted.split(".")):
         raise InputError(f"{override!r} is not an override: write key=value, as in train.steps=20")

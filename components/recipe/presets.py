@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
+from pawl.components.recipe.keys import as_mapping
 from pawl.components.recipe.schema import Recipe
 
 _BY_LOSS = {"checkpoint.metric": "validation/loss", "checkpoint.higher_is_better": False}
-_TAUGHT = {"environment.type": "none", "rollout.samples_per_prompt": 4, "health.flat_reward_steps": None}
+_TAUGHT = {"environment.type": "none", "rollout.samples_per_prompt": 4}
 _SUPERVISED = {"train.batch_size": 32, "train.optimizer.lr": 1e-5, **_BY_LOSS}
 PRESETS: dict[str, dict[str, Any]] = {
     "gspo": {
@@ -117,3 +118,27 @@ def without_preset(stored: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
         return result
 
     return stored | {"algorithm": kept(stored["algorithm"], "algorithm.")}
+
+
+def short_mapping(recipe: Recipe) -> dict[str, Any]:
+    """Only what is not a default. It loads as the same recipe."""
+    preset = PRESETS.get(recipe.algorithm.type, {}) | _implied_by_sampling(as_mapping(recipe))
+    # A class's own default is its tag, which is the recipe's default only for the first of a union.
+    tags = {"algorithm.type": "grpo", "environment.type": "math", "train.backend.type": "torch"}
+    preset = tags | preset | {f"data.{x}.environment.type": None for x in ("train", "train.#", "validation", "validation.#")}
+
+    def shorten(value: Any, prefix: str) -> Any:
+        if isinstance(value, tuple):
+            return [shorten(item, f"{prefix}#.") for item in value]
+        if not is_dataclass(value):
+            return value
+        kept = {}
+        for field in fields(value):
+            dotted, own = prefix + field.name, getattr(value, field.name)
+            default = preset.get(dotted, field.default if field.default_factory is MISSING else field.default_factory())
+            short = shorten(own, f"{dotted}.")
+            if bool(short or default is None) if is_dataclass(own) else own != default:
+                kept[field.name] = short
+        return kept
+
+    return shorten(recipe, "")

@@ -12,9 +12,7 @@ from pawl.components.recipe.schema import Recipe, ValidationSettings
 
 
 def conflicts(recipe: Recipe) -> Iterator[str]:
-    train, rollout, validation = recipe.train, recipe.rollout, recipe.validation
-    if train.steps and train.epochs:
-        yield "train.steps and train.epochs are alternatives: set one of them to null"
+    rollout, validation = recipe.rollout, recipe.validation
     if "" in rollout.stop_strings:
         yield "rollout.stop_strings holds empty text, which would end every completion at once"
     if validation.temperature == 0 and (validation.sampling.filters or validation.samples_per_prompt > 1):
@@ -63,3 +61,5 @@ def _checkpoint_conflicts(recipe: Recipe) -> Iterator[str]:
     is_ungraded = recipe.on_policy and not has_rewards(recipe, "validation")
     if saving.keep_best and saving.metric == "validation/accuracy" and is_ungraded:
         yield "checkpoint.metric validation/accuracy needs an environment; without one there is validation/teacher_gap"
+    if saving.keep_best and saving.metric.endswith("/teacher_gap") and saving.higher_is_better:
+        yield f"checkpoint.metric {saving.metric} should fall: set checkpoint.higher_is_better=false"

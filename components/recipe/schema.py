@@ -81,7 +81,7 @@ class RolloutSettings(Section):
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(Section):
     steps: int | None = key(None, "Steps to run; the data cycles. With neither this nor `epochs`: 100.", ge=1)
-    epochs: int | None = key(None, "Times to draw every training row, in place of `steps`.", ge=1)
+    epochs: int | None = key(None, "Times to draw every training row. With `steps` too, the first limit holds.", ge=1)
     batch_size: int | None = key(
         None, "Samples per optimiser update. Unset: the whole rollout. Without rollouts, the rows of a step.", ge=1
     )
@@ -136,6 +136,7 @@ class HealthSettings(Section):
     )
     failing_grader_steps: int | None = key(3, "Steps in which at least half of the gradings fail.", ge=1)
     non_finite_steps: int | None = key(3, "Steps with a gradient that is not finite.", ge=1)
+    untaught_steps: int | None = key(3, "Steps in which a teacher could score none of the tokens.", ge=1)
     drift_steps: int | None = key(5, "Steps with `train/token_mult_prob_error` above `max_prob_error`.", ge=1)
     max_prob_error: float = key(1.5, "How far sampler and trainer may be apart; 1 is perfect agreement.", ge=1)
 

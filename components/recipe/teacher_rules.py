@@ -38,6 +38,7 @@ def hosts_by_name(recipe: Recipe) -> list[int]:
 
 def idle_teacher_keys(recipe: Recipe) -> Iterator[Idle]:
     algorithm, prefix = recipe.algorithm, "algorithm.divergence."
+    yield algorithm.type not in ("opd", "xtoken"), "health.", "untaught_steps", "where no teacher has another tokenizer"
     if isinstance(divergence := getattr(algorithm, "divergence", None), TopKSettings):
         yield divergence.direction != "mixed", prefix, "forward_weight", "unless the direction is mixed"
     if isinstance(algorithm, TaughtOfflineSettings):
@@ -49,6 +50,8 @@ def idle_teacher_keys(recipe: Recipe) -> Iterator[Idle]:
         yield no_reward, "algorithm.shaping.", "scale_to overlong_buffer truncated_factor", reason
         yield no_advantage, "algorithm.advantage.", "whiten clip", reason
         yield no_advantage, "algorithm.loss.", "objective ratio clip_low clip_high dual_clip correction", reason
+        has_terms = algorithm.kl_coef or algorithm.loss.entropy_coef or algorithm.loss.function
+        yield no_advantage and not has_terms, "algorithm.loss.", "average", reason
     if isinstance(algorithm, XTokenSettings):
         methods = {(x.method or algorithm.divergence.method, x.projection is not None) for x in recipe.teachers}
         averages = algorithm.combine == "mean_logits"
@@ -90,6 +93,8 @@ def _own_conflicts(recipe: Recipe, teacher: TeacherSettings) -> Iterator[str]:
         idle = dict.fromkeys(("datasets", "agents"), "with algorithm.type xtoken, where every teacher sees every row")
         if algorithm.weigh_by or algorithm.combine == "best":
             idle["weight"] = "where the samples decide the teachers' weights"
+        if algorithm.balance and len(recipe.teachers) == 1:
+            idle["weight"] = "on a lone teacher with balance"
         if algorithm.combine == "mean_logits":
             idle["method"] = "with combine mean_logits, which takes the whole KL"
     if teacher.workers == 1:

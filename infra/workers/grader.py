@@ -2,15 +2,23 @@
 
 import contextlib
 import threading
+from functools import partial
 
 from pawl.components.environments.failures import Outcome, outcomes_of
 from pawl.components.environments.grader import Grader
 from pawl.components.handles import Batch
 from pawl.components.recipe.algorithms import CriticFreeSettings
-from pawl.components.recipe.data_rules import has_rewards, needs_gpu_graders
+from pawl.components.recipe.data_rules import needs_gpu_graders, ungraded_datasets
 from pawl.components.selection import has_signal, selection_figures
 from pawl.components.storage.files import write_lines
-from pawl.components.summary import Summary, age_figures, rollout_row, summarise_training, summarise_validation
+from pawl.components.summary import (
+    Summary,
+    age_figures,
+    rollout_row,
+    summarise_training,
+    summarise_validation,
+    with_rewards_of_graded,
+)
 from pawl.infra.workers.setup import WorkerSetup
 
 
@@ -42,12 +50,13 @@ class GraderWorker:
         write_lines(self._directory.rollouts_file(batch.step, held_out), rows)
         self._directory.checksums.record([self._directory.rollouts_file(batch.step, held_out)])
         recipe = self._recipe
-        summary = (
-            summarise_validation(groups) if held_out else summarise_training(groups, recipe.logging.sample_rollouts)
+        of_training = partial(summarise_training, num_examples=recipe.logging.sample_rollouts)
+        summary = with_rewards_of_graded(
+            summarise_validation if held_out else of_training, groups, ungraded_datasets(recipe)
         )
         if recipe.rollout.max_age and recipe.mode == "train" and not held_out:
             summary.metrics.update(age_figures(groups, batch.step))
-        return summary if has_rewards(recipe, "validation" if held_out else "train") else summary.without_rewards()
+        return summary
 
     def with_signal(self, batch: Batch) -> list[int]:
         """The ids of the groups that dynamic sampling may keep."""

@@ -114,7 +114,7 @@ def test_the_teacher_is_prompted_by_its_own_template_and_ends_each_turn_in_its_o
     first = "user said\ncopy<|system|>\nassistant said\n"
     second = f"{first}17<|system|>\nuser said\nnext<|system|>\nassistant said\n"
     assert read(histories) == [(first, "17<|system|>"), (second, "2019 sat<|system|>")]
-    assert [prompt for prompt, _ in read()] == ["<|user|>copy", "<|user|>copy17</s><|user|>next"]
+    assert [prompt for prompt, _ in read()] == ["<s><|user|>copy", "<s><|user|>copy17</s><|user|>next"]
 
 
 def test_what_was_cut_off_or_is_beyond_the_teacher_s_context_has_no_chunk():
@@ -147,3 +147,9 @@ def test_a_tokenizer_whose_tokens_do_not_spell_their_text_is_refused():
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     with pytest.raises(InputError, match=r"words: .*byte-level BPE or SentencePiece"):
         Vocabulary(PreTrainedTokenizerFast(tokenizer_object=core), "words")
+
+
+def test_a_space_that_sentencepiece_puts_into_a_word_is_no_exact_match():
+    bridge = translator("bytes", "fallback")
+    translation = bridge.translate(sample_of(encode(bridge.student, "the ca"), encode(bridge.student, "ts sat")))
+    assert not translation.chunks[0].is_exact and translation.chunks[-1].is_exact

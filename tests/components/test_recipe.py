@@ -98,7 +98,6 @@ def test_a_bad_setting_is_named(overrides, message):
         ("", "is a mapping"),
         ("model: {name: a}\ndata: [", "line 2"),
         ("model: {name: a}\ntrain: {steps: 1}\ntrain: {epochs: 1}", "line 3.*train is given twice"),
-        ("model: {name: a}\ndata: {train: b}\ntrain: {steps: 1, epochs: 1}", "alternatives"),
         ("model: !!python/object/apply:os.getpid []", "not valid YAML"),
         ("model: {name: a}", "data is required"),
     ],

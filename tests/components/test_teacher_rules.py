@@ -7,8 +7,10 @@ import pytest
 
 from pawl import pipelines
 from pawl.components.errors import InputError
+from pawl.components.health import diagnose
 from pawl.components.inputs import open_inputs
 from pawl.components.recipe.load import load_recipe
+from pawl.components.recipe.schema import HealthSettings
 from pawl.components.recipe.teacher_rules import teachers_of
 from pawl.components.storage.lineage import describe_lineage, differences
 from pawl.infra.placement import Hardware, plan_placement
@@ -155,3 +157,28 @@ def test_a_copy_of_a_checkpoint_gets_no_pool_of_its_own(school, tmp_path):
     assert [*layout] == ["trainer", "engine", "teacher0", "teacher1"]
     with pytest.raises(InputError, match=r"teachers\.2 has the weights of algorithm\.teachers\.0"):
         opened(school, "opd", teachers, "algorithm.teachers.2.workers=2")
+
+
+def test_a_teacher_whose_logits_are_not_its_last_layer_s_cannot_teach_by_xtoken(school, tmp_path):
+    with pytest.raises(InputError, match="cannot teach by xtoken, because it has conv layers"):
+        opened(school, "xtoken", save_model(tmp_path, tiny_tokenizer(), family="lfm2"))
+
+
+def test_a_run_stops_when_a_teacher_scores_nothing_and_not_for_a_flat_reward():
+    line = {"train/updates": 1, "train/global_valid_toks": 9, "train/groups/mixed": 0, "train/teacher_coverage": 0.5}
+    assert diagnose([line] * 30, HealthSettings(), 4) is None
+    assert "untaught_steps" in diagnose([line | {"train/teacher_1/teacher_coverage": 0.0}] * 3, HealthSettings(), 4)
+
+
+def test_eval_takes_new_rows_for_routed_teachers_and_leaves_ungraded_rows_out_of_accuracy(school):
+    base, teachers = school
+    routed = [{"name": teachers["copy"], "datasets": ["train.0", "validation.0"]}, teachers["next"]]
+    reward = {"type": "python", "function": f"{teachers['copy']}/../reward.py:score"}
+    mopd = base | {"algorithm": {"type": "opd", "teachers": routed}, "rollout": {"max_new_tokens": 2}}
+    rows = base["data"]["validation"][0]
+    assert (
+        pipelines.evaluate(mopd | {"environment": reward}, model=teachers["copy"], data=rows)["validation/accuracy"]
+        == 1
+    )
+    half = f"data.validation.0.environment={json.dumps(reward)}"
+    assert pipelines.evaluate(mopd, half, model=teachers["copy"])["validation/accuracy"] == 1

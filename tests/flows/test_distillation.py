@@ -34,7 +34,10 @@ def recipes(school, tmp_path_factory):
 
 
 def cached_shares(run_dir):
-    return [line["cache/teacher0/cached_share"] for line in read_lines(run_dir / "metrics.jsonl")[1:]]
+    """By step, for the teachers that had rows in it."""
+    return [
+        {x for key, x in line.items() if key.startswith("cache/")} for line in read_lines(run_dir / "metrics.jsonl")[1:]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -69,10 +72,10 @@ def test_the_second_epoch_and_a_second_student_use_the_cache(recipes, school, tm
         "algorithm.teachers.0.datasets=[train.0]",
     )
     pipelines.train(recipes["off_policy"], *settings, "train.epochs=2", run_dir=tmp_path / "first")
-    assert cached_shares(tmp_path / "first") == [0, 0, 1, 1]
+    assert cached_shares(tmp_path / "first") == [{0}, {0}, {1}, {1}]
     second = f"model.name={school[1]['next']}", "train.epochs=1", "resources.colocate=false"
     pipelines.train(recipes["off_policy"], *settings, *second, run_dir=tmp_path / "second")
-    assert cached_shares(tmp_path / "second") == [1, 1]
+    assert cached_shares(tmp_path / "second") == [{1}, {1}]
 
 
 def test_without_a_reward_and_ahead_of_training_a_foreign_teacher_closes_the_gap(recipes, tmp_path):

@@ -1,0 +1,1 @@
+"""Runs on Kubernetes, as KubeRay's resources."""

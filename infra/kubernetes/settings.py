@@ -1,0 +1,133 @@
+"""The infrastructure file: all that a job needs of a Kubernetes cluster besides the recipe."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
+
+from pawl.components.data.text import read_text
+from pawl.components.errors import InputError
+from pawl.components.recipe.yaml_text import MAX_CHARACTERS, parse_yaml
+from pawl.infra.secrets import SECRET_NAME, require_no_secret
+
+PREFIX = "infra."
+# KubeRay adds to a cluster's name, and the result must be a DNS label.
+Label = Annotated[str, StringConstraints(pattern=r"^[a-z]([-a-z0-9]*[a-z0-9])?$", max_length=40)]
+Name = Annotated[str, StringConstraints(pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$", max_length=253)]
+Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Folder = Annotated[str, StringConstraints(pattern=r"^/[^:]+$")]
+Quantity = Annotated[str, StringConstraints(pattern=r"^[0-9]+(\.[0-9]+)?([KMGT]i|[kMGT])?$")]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class Storage(_Section):
+    claim: Name  # It must be ReadWriteMany.
+    path: Folder = "/mnt/pawl"
+
+
+class Volume(_Section):
+    path: Folder
+    source: dict[str, Any]  # As in a pod's `volumes`, such as {persistentVolumeClaim: {claimName: data}}.
+    read_only: bool = False
+
+
+class SecretKey(_Section):
+    name: Name
+    key: str
+
+
+class Queue(_Section):
+    type: Literal["kueue", "kai"]
+    name: Name
+
+
+class Size(_Section):
+    cpus: int = Field(ge=1)
+    memory: Quantity
+
+
+class Code(_Section):
+    source: Literal["upload", "path"] = "upload"
+    path: Folder | None = None  # Of the project, in the image or on a volume.
+
+
+class Daemon(_Section):
+    command: list[str] = Field(min_length=1)
+    port: int = Field(ge=1, le=65_535)
+    image: str | None = None
+    env: dict[Variable, str] = {}
+    size: Size = Size(cpus=1, memory="4Gi")
+
+
+class Infrastructure(_Section):
+    namespace: Name
+    image: str = Field(pattern=r"^\S+$")
+    storage: Storage
+    context: str | None = None
+    cluster: Label | None = None
+    image_pull_secrets: list[Name] = []
+    service_account: Name | None = None
+    volumes: list[Volume] = []
+    env: dict[Variable, str] = {}
+    secrets: dict[Variable, SecretKey] = {}
+    labels: dict[str, str] = {}
+    node_selector: dict[str, str] = {}
+    tolerations: list[dict[str, Any]] = []
+    queue: Queue | None = None
+    head: Size = Size(cpus=4, memory="16Gi")
+    worker: Size | None = None  # Unset: by the GPUs of a node.
+    extra_resources: dict[str, Quantity] = {}  # Of each worker, such as {rdma/ib: 1}.
+    gpu_resource: str = "nvidia.com/gpu"
+    code: Code = Code()
+    retries: int = Field(20, ge=0)
+    ray_auth: bool = True
+    daemons: dict[Annotated[Label, StringConstraints(max_length=20)], Daemon] = {}
+
+    @model_validator(mode="after")
+    def _goes_together(self) -> Self:
+        for name, value in (item for env in (self.env, *(x.env for x in self.daemons.values())) for item in env.items()):
+            if SECRET_NAME.search(name) or re.search(r"://[^/]*:[^/]*@", value):
+                raise ValueError(f"env.{name} looks like a secret. Keep it in a Secret, and name that under secrets")
+        if self.daemons and not self.cluster:
+            raise ValueError("daemons belong to a standing cluster: give it a name under cluster")
+        if (self.code.source == "path") != (self.code.path is not None):
+            raise ValueError("code.path goes with code.source path")
+        if len({*(paths := [self.storage.path, *(volume.path for volume in self.volumes)])}) < len(paths):
+            raise ValueError("two volumes have the same path")
+        return self
+
+
+def load_infrastructure(path: Path, overrides: Sequence[str] = ()) -> Infrastructure:
+    """The overrides begin with `infra.`."""
+    text = read_text(path, MAX_CHARACTERS)
+    require_no_secret("\n".join([text, *overrides]), str(path))
+    raw = parse_yaml(text, str(path))
+    if not isinstance(raw, dict):
+        raise InputError(f"{path}: it must be a mapping of keys, such as namespace, image and storage")
+    for override in overrides:
+        key, equals, value = override.removeprefix(PREFIX).partition("=")
+        if not equals:
+            raise InputError(f"{override!r} is not an override: write infra.key=value")
+        section, (*parents, last) = raw, key.split(".")
+        for name in parents:
+            if not isinstance(section.get(name), dict):
+                section[name] = {}
+            section = section[name]
+        section[last] = parse_yaml(value, f"override {PREFIX}{key}")
+    try:
+        return Infrastructure.model_validate(raw)
+    except ValidationError as error:
+        problems = (": ".join(filter(None, [".".join(map(str, x["loc"])), _plain(x["msg"])])) for x in error.errors())
+        raise InputError("\n".join(f"{path}: {problem}" for problem in problems)) from None
+
+
+def _plain(message: str) -> str:
+    message = message.replace("Extra inputs are not permitted", "unknown key").replace(
+        "Field required", "it is required"
+    )
+    return message.removeprefix("Value error, ")

@@ -1,0 +1,269 @@
+"""NeMo RL's recipes. Those written here are small; the tests of its real ones need NEMO_RL_EXAMPLES."""
+
+import json
+import os
+import textwrap
+from pathlib import Path
+
+import pyarrow
+import pytest
+import torch
+import yaml
+
+from pawl import pipelines
+from pawl.cli.main import main
+from pawl.components.data.tables import open_table
+from pawl.components.errors import InputError
+from pawl.components.inputs import open_inputs
+from pawl.components.recipe.data import DataSource
+from pawl.components.recipe.load import load_recipe
+from pawl.components.recipe.optimisation import Phase, ScheduleSettings
+from pawl.components.updates import rate_factor
+from pawl.pipelines.nemo.config import Config
+from pawl.pipelines.nemo.draft import Facts
+from pawl.pipelines.nemo.rewards import tagged_answer
+from pawl.pipelines.nemo.training import torch_phases
+from pawl.pipelines.nemo.translation import translate
+from pawl.pipelines.recipe_source import short_text, shipped_recipes
+from tests import golden
+from tests.runs import untimed_metrics
+from tests.tiny import write_rows
+
+EXAMPLES = Path(os.environ.get("NEMO_RL_EXAMPLES") or Path(__file__).parents[3] / "shared/data/nemo-rl-recipes/examples")
+with_examples = pytest.mark.skipif(not EXAMPLES.is_dir(), reason="set NEMO_RL_EXAMPLES to NeMo RL's folder examples")
+BASE = """
+    grpo: {num_prompts_per_step: 4, num_generations_per_prompt: 2, max_num_steps: 5, max_num_epochs: 1, val_period: 0}
+    loss_fn: {reference_policy_kl_penalty: 0.01}
+    policy:
+      model_name: some/model
+      max_total_sequence_length: 64
+      train_global_batch_size: ${mul:${grpo.num_prompts_per_step}, ${grpo.num_generations_per_prompt}}
+      optimizer: {name: torch.optim.AdamW, kwargs: {lr: 1e-5}}
+      generation: {backend: vllm, max_new_tokens: "${..max_total_sequence_length}", temperature: 1.0}
+    data:
+      train: {dataset_name: gsm8k}
+    cluster: {num_nodes: 1, gpus_per_node: 1}
+"""
+
+
+@pytest.fixture
+def base(tmp_path):
+    (tmp_path / "base.yaml").write_text(textwrap.dedent(BASE))
+    return tmp_path / "base.yaml"
+
+
+def test_inheritance_interpolation_and_overrides(tmp_path, monkeypatch):
+    (tmp_path / "a.yaml").write_text("x: {a: 1, list: [1, 2], twice: '${mul:${.a}, 2}'}\ny: {old: 1}")
+    (tmp_path / "b.yaml").write_text("x: {a: 2, list: [{v: 3}], gone: 1, env: '${oc.env:SOME_VALUE,none}'}")
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/c.yaml").write_text("defaults: [../a.yaml, ../b.yaml]\ny: {_override_: true, new: '${div:${max:3,1},2}'}")
+    monkeypatch.setenv("SOME_VALUE", "here")
+    config = Config(tmp_path / "sub/c.yaml", ["x.a=5", "x.list.0.v=1e-3", "+x.b='a,b'", "++z.q=[1]", "~x.gone"])
+    assert config.peek("x") == {"a": 5, "list": [{"v": 0.001}], "twice": 10, "env": "here", "b": "a,b"}
+    assert (config.peek("y"), config.peek("z.q"), config.peek("x.a.b", 7)) == ({"new": 1.5}, [1], 7)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("grpo.new=1", r"no such key. Write \+grpo.new"),
+        ("+grpo.val_period=1", "has that key already"),
+        ("+grpo.wisdom=1", "grpo.wisdom: Pawl does not know this key"),
+        ("+loss_fn.extra={depth: 1}", "loss_fn.extra.depth: Pawl does not know"),
+        ("policy.generation.backend=trtllm", "policy.generation.backend: Pawl does not sample with TensorRT-LLM"),
+        ("+policy.router_replay.enabled=true", "policy.router_replay.enabled: Pawl's trainer routes"),
+        ("+policy.dtensor_cfg.lora_cfg={enabled: true, dropout: 0.1}", "lora_cfg.dropout: .* no dropout"),
+        ("+policy.scheduler={name: torch.optim.lr_scheduler.StepLR}", "policy.scheduler: .* not StepLR"),
+        ("data.train.dataset_name=avqa", "data.train: Pawl has no dataset avqa"),
+        ("+data.train.prompt_file=absent.txt", "data.train.prompt_file: there is no file"),
+        ("policy.model_name=${absent}", "policy.model_name: .*absent"),
+        ("policy.train_global_batch_size=3", "policy.train_global_batch_size.*in Pawl's terms, train.batch_size"),
+        ("grpo.max_num_steps=many", "wrong kind"),
+        ("+sft.seed=1", "exactly one of the sections"),
+    ],
+)
+def test_what_cannot_be_translated_is_refused_by_name(base, override, message):
+    with pytest.raises(InputError, match=message):
+        translate(base, [override])
+
+
+def test_a_file_that_inherits_from_itself_is_refused(tmp_path):
+    (tmp_path / "loop.yaml").write_text("defaults: loop.yaml")
+    assert main(["check", str(tmp_path / "loop.yaml"), "--recipe-only"]) == 2
+
+
+def test_every_golden_policy_loss_comes_out_of_its_translated_recipe(base, monkeypatch):
+    from pawl.components.algorithm import build_algorithm
+
+    def translated(settings):
+        overrides = [f"++loss_fn.{name}={json.dumps(value)}" for name, value in settings.items()]
+        return build_algorithm(translate(base, overrides).recipe).loss
+
+    monkeypatch.setattr(golden, "_clipped_loss", translated)
+    stored = json.loads(golden.OWN_FILE.read_text())
+    cases = [case for case in stored["cases"] if case["kind"] == "clipped_pg_loss"]
+    for case in cases:  # Some metrics follow settings that have no effect on the loss, and so are left out.
+        expected = {name: value for name, value in case["expected"].items() if name != "metrics"}
+        assert golden.mismatches(case | {"expected": expected}, stored["conventions"]) == [], case["name"]
+    assert len(cases) == 23
+
+
+def test_questionable_choices_are_kept(base):
+    shaping = "+grpo.reward_shaping={enabled: true, stop_properly_penalty_coef: 0.5, overlong_buffer_length: 8}"
+    translation = translate(base, [shaping, "+grpo.use_dynamic_sampling=true", "+data.max_input_seq_length=20"])
+    algorithm = translation.recipe.algorithm
+    assert (algorithm.advantage.scale, algorithm.kl.clamped_gradient, algorithm.dynamic_sampling.shortfall) == ("peer_std", "zero", "stop")
+    assert (algorithm.shaping.truncated_negative, algorithm.shaping.overlong_buffer) == ("scale", None)
+    assert translation.recipe.data.max_prompt_length == 19
+    assert any("overlong_buffer_length" in key for keys in translation.no_effect.values() for key in keys)
+    assert any(text.startswith("grpo.use_dynamic_sampling") for text in translation.differences)
+
+
+def test_the_model_and_the_machine_decide_a_few_keys(base):
+    megatron = ["+policy.megatron_cfg={enabled: true, freeze_moe_router: true, moe_router_bias_update_rate: 0.001}"]
+    assert not translate(base, megatron, lambda name: Facts(has_experts=False)).recipe.model.freeze_router
+    with pytest.raises(InputError, match="moe_router_bias_update_rate: Pawl does not balance"):
+        translate(base, megatron, lambda name: Facts(has_experts=True))
+    megatron.append("policy.megatron_cfg.moe_router_bias_update_rate=0")
+    other = translate(base, megatron, lambda name: Facts(has_experts=True, suits_megatron=False)).recipe
+    assert other.model.freeze_router and other.train.backend.type == "torch"
+    laptop = translate(base, ["pawl.train.steps=2"], lambda name: Facts(lacks=frozenset({"gpu", "vllm"})))
+    assert (laptop.recipe.resources.gpus_per_node, laptop.recipe.rollout.engine.type, laptop.recipe.train.steps) == (0, "builtin", 2)
+    assert len(laptop.differences) == len(translate(base, []).differences) + 2
+
+
+@pytest.mark.parametrize(
+    ("schedulers", "milestones"),
+    [
+        ([("LinearLR", {"start_factor": 0.1, "total_iters": 5}), ("ConstantLR", {"factor": 1.0, "total_iters": 10**9})], [5]),
+        ([("LinearLR", {"start_factor": 0.1, "total_iters": 8}), ("ConstantLR", {"factor": 0.5, "total_iters": 3})], [4]),
+        ([("LinearLR", {"total_iters": 2, "end_factor": 0.8}), ("CosineAnnealingLR", {"T_max": 14, "eta_min": 0.2})], [6]),
+        ([("ConstantLR", {})], []),
+    ],
+)
+def test_a_schedule_is_torch_s(schedulers, milestones):
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=2.0)
+    parts = [getattr(torch.optim.lr_scheduler, name)(optimizer, **options) for name, options in schedulers]
+    theirs = torch.optim.lr_scheduler.SequentialLR(optimizer, parts, milestones)
+    given = [{"name": f"torch.optim.lr_scheduler.{name}", "kwargs": options} for name, options in schedulers]
+    ours = ScheduleSettings(phases=tuple(Phase(**x) for x in torch_phases([*given, {"milestones": milestones}], 2.0)))
+    for done in range(20):
+        assert 2 * rate_factor(ours, done, 20) == pytest.approx(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        theirs.step()
+
+
+@pytest.mark.megatron
+@pytest.mark.parametrize("style", ["constant", "linear", "cosine"])
+def test_a_schedule_is_megatron_s(base, style):
+    from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+
+    scheduler = f"{{lr_warmup_iters: 4, lr_warmup_init: 0.1, lr_decay_style: {style}, lr_decay_iters: 12}}"
+    train = translate(base, [f"+policy.megatron_cfg={{enabled: true, optimizer: {{lr: 2.0, min_lr: 0.5}}, scheduler: {scheduler}}}"]).recipe.train
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    theirs = OptimizerParamScheduler(optimizer, 0.1, 2.0, 0.5, 4, 12, style, 0, 0, 20, "constant")
+    for done in range(20):
+        assert 2 * rate_factor(train.schedule, done, 20) == pytest.approx(optimizer.param_groups[0]["lr"])
+        theirs.step(1)
+
+
+def test_a_token_in_a_key_goes_nowhere(base, monkeypatch, capsys):
+    monkeypatch.setenv("HF_TOKEN", token := "a-token-for-the-test")
+    assert main(["check", str(base), "+policy.dtensor_cfg.env_vars.HF_TOKEN=${oc.env:HF_TOKEN}", "--recipe-only", "--json"]) == 0
+    assert main(["import", str(base), "policy.model_name=${oc.env:HF_TOKEN}", "--recipe-only"]) == 2
+    assert token not in "".join(capsys.readouterr())
+
+
+def test_rows_of_the_built_in_datasets_take_the_usual_shapes(tmp_path):
+    def shaped(name, rows, **options):
+        source = DataSource(name=str(write_rows(tmp_path / "rows.jsonl", rows)), transform=f"pawl.pipelines.nemo.rows:{name}", options=options)
+        return list(open_table(source, False))
+
+    (row,) = shaped("squad", [{"context": "c", "question": "q", "answers": {"text": ["a", "b"]}}])
+    assert [(x["role"], x["content"]) for x in row["messages"]] == [("system", "c"), ("user", "q"), ("assistant", "a")]
+    pairs = [{"context": [], "response1": "x", "response2": "y", "overall_preference": n} for n in (-2, 0, 1)]
+    assert [row["chosen"] for row in shaped("helpsteer3", pairs)] == ["x", "y"]
+    assert shaped("running_text", [{"t": x} for x in ("ab", "cd", "e")], text_key="t", characters=3) == [{"text": "ab\ncd"}, {"text": "e"}]
+    weights = {"format": 0.2, "exact_alnum": 0.5, "math_expr": 0.3}
+    (row,) = shaped("picture_problems", [{"problem": "<image>n?", "image": "a", "solution": "<answer> 2 </answer>"}], rewards=weights)
+    assert tagged_answer("", "<think>a</think><answer>2</answer>", row) == weights
+    assert tagged_answer("", "<answer>4/2</answer>", row) == pytest.approx({"format": 0.15, "exact_alnum": 0, "math_expr": 0.3})
+    with pytest.raises(InputError, match=r"rows\.jsonl, line 2: the transform .* failed.*answers"):
+        shaped("squad", [{"context": "c", "question": "q", "answers": {"text": ["a"]}}, {}])
+
+
+@pytest.mark.parametrize("writer", [pyarrow.ipc.new_stream, pyarrow.ipc.new_file])
+def test_arrow_files_are_read(tmp_path, writer):
+    table = pyarrow.table({"text": ["a", "b"]})
+    with writer(str(path := tmp_path / "rows.arrow"), table.schema) as file:
+        file.write(table)
+    assert list(open_table(DataSource(name=str(path)), False)) == table.to_pylist()
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(InputError, match="not readable as Arrow"):
+        open_table(DataSource(name=str(path)), False)
+
+
+def test_the_first_limit_ends_a_run_and_a_long_prompt_is_dropped(toy, tmp_path):
+    from pawl.components.handles import Progress
+
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a" * n, "digit": "1"} for n in range(1, 21)])
+    for steps, expected in ((2, 2), (9, 3)):
+        recipe = load_recipe(toy | {"train": {"steps": steps, "epochs": 1}}, [f"data.train={rows}", "data.max_prompt_length=14"])
+        assert (len((inputs := open_inputs(recipe)).train), inputs.total_steps(Progress())) == (10, expected)
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_the_short_form_of_a_recipe_loads_as_the_same(name):
+    recipe = load_recipe(shipped_recipes()[name])
+    assert load_recipe(yaml.safe_load(short_text(recipe))) == recipe
+
+
+@pytest.mark.nemo
+@with_examples
+def test_most_real_recipes_load_with_every_key_accounted_for_and_the_rest_name_a_key(tmp_path):
+    files, loaded = sorted(EXAMPLES.rglob("*.yaml")), 0
+    for file in files:
+        try:
+            report = pipelines.check(file, recipe_only=True)
+        except InputError as error:
+            keys = [*Config(file, []).leaves()]
+            for line in str(error).splitlines():
+                named = line.removeprefix(f"{file}: ").partition(":")[0].partition(",")[0]
+                assert any(f"{key}.".startswith(f"{named}.") for key in keys) and "does not know" not in line, line
+            continue
+        loaded, account = loaded + 1, report["nemo_rl"]
+        listed = [*account["mapped"], *(key for keys in account["no_effect"].values() for key in keys)]
+        assert sorted(listed) == sorted(Config(file, []).leaves())
+        pipelines.import_recipe(file, output=(short := tmp_path / f"{loaded}.yaml"), recipe_only=True)
+        assert pipelines.check(short, recipe_only=True)["recipe"] == report["recipe"]
+    assert loaded >= 0.75 * len(files)
+
+
+@pytest.mark.nemo
+@with_examples
+@pytest.mark.usefixtures("prefect_server", "cluster")
+@pytest.mark.parametrize("name", ["grpo_math_1B", "sft", "dpo", "ppo_math_1B", "distillation_math", "xtoken_off_policy_distillation"])
+def test_a_base_recipe_trains_once_model_data_and_sizes_are_overridden(school, tmp_path, name):
+    student, teachers = school[0]["model"]["name"], school[1]
+    section = "distillation" if "distillation" in name else name.partition("_")[0]
+    row = {"dpo": {"prompt": "a", "chosen": "b", "rejected": "c"}}.get(name, {"input": "copy 1", "output": "1"})
+    rows = write_rows(tmp_path / "rows.jsonl", [row | {"text": "the cats sat down"}] * 16)
+    kind = {"dpo": "BinaryPreferenceDataset"}.get(name, "ResponseDataset")
+    overrides = [f"policy.model_name={student}", f"policy.tokenizer.name={student}", "policy.max_total_sequence_length=200"]
+    overrides += [f"{section}.max_num_steps=2", "policy.train_global_batch_size=8", "logger.wandb_enabled=false"]
+    if name.startswith("xtoken"):
+        pipelines.build_projection(student, teachers["foreign"], matrix := tmp_path / "matrix")
+        overrides += [f"data.train.data_files={rows}", "data.train.characters_per_sample=10", "distillation.num_prompts_per_step=8"]
+        overrides += [f"teachers.0.{key}={teachers['foreign']}" for key in ("model_name", "tokenizer.name")]
+        overrides.append(f"teachers.0.projection_matrix_path={matrix}")
+    else:
+        overrides += [f"++data.{role}={{dataset_name: {kind}, data_path: {rows}}}" for role in ("train", "validation")]
+    if name not in ("sft", "dpo", "xtoken_off_policy_distillation"):
+        overrides += [f"{section}.num_prompts_per_step=4", f"{section}.num_generations_per_prompt=2", "env.math.num_workers=1"]
+        overrides.append("policy.generation.max_new_tokens=4")
+    overrides += {"ppo_math_1B": [f"value.model_name={student}"], "distillation_math": [f"teacher.model_name={teachers['copy']}"]}.get(name, [])
+    overrides += ["policy.dtensor_cfg.tensor_parallel_size=1", "policy.dtensor_cfg.context_parallel_size=1"]
+    notes = []
+    pipelines.train(EXAMPLES / f"configs/{name}.yaml", *overrides, run_dir=tmp_path / "run", listener=notes.append)
+    last = untimed_metrics(tmp_path / "run")[-1]
+    assert last["step"] == 2 and last["train/updates"] >= 1 and "NeMo RL recipe" in notes[0]

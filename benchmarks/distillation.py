@@ -43,18 +43,21 @@ def main(folder, chosen):
         "xtoken-nemo": [*xtoken, *like_nemo],
         "xtoken-then-opd": ["opd", f"model.name={folder / 'xtoken/model'}"],
     }
+    ungraded = "environment.type=none", "validation.temperature=1", "validation.max_rows=64"
+    measures = {
+        "accuracy": ["distillation"],
+        "loss": ["sft", *text],
+        "teacher_gap": ["opd", *ungraded],
+    }
     for name in chosen or [*runs, TEACHER, SMOL, GPT2]:
-        file, model, figures = folder / f"{name.rpartition('/')[2]}.json", name, {}
-        if not file.exists():
-            if name in runs:
-                settings = *runs[name], "logging.register=false"
-                run = pipelines.train(*settings, run_dir=folder / name, listener=ProgressPrinter())
-                model, figures = run["model"], {"validations": run["validation"]}
-            graded = pipelines.evaluate("distillation", model=model)
-            figures |= {key: graded[f"validation/{key}"] for key in ("accuracy", "accuracy_low", "accuracy_high")}
-            figures["cross_entropy"] = pipelines.evaluate("sft", *text, model=model)["validation/loss"]
+        file = folder / f"{name.rpartition('/')[2]}.json"
+        figures, model = json.loads(file.read_text()) if file.exists() else {}, folder / name if name in runs else name
+        if name in runs and not figures:
+            pipelines.train(*runs[name], "logging.register=false", run_dir=model, listener=ProgressPrinter())
+        for measure in measures.keys() - figures.keys():
+            figures[measure] = pipelines.evaluate(*measures[measure], model=model)[f"validation/{measure}"]
             file.write_text(json.dumps(figures))
-        print(name, file.read_text(), flush=True)
+        print(name, figures, flush=True)
 
 
 if __name__ == "__main__":

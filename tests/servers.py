@@ -74,5 +74,7 @@ def conda_programs(name, *packages):
     from tests.external_engines import ENVIRONMENTS
 
     if not (ENVIRONMENTS / name / "conda-meta").is_dir():
-        subprocess.run(["micromamba", "create", "-qy", "-p", ENVIRONMENTS / name, "-c", "conda-forge", *packages], check=True)
+        subprocess.run(
+            ["micromamba", "create", "-qy", "-p", ENVIRONMENTS / name, "-c", "conda-forge", *packages], check=True
+        )
     return ENVIRONMENTS / name / "bin"

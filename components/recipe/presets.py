@@ -125,7 +125,9 @@ def short_mapping(recipe: Recipe) -> dict[str, Any]:
     preset = PRESETS.get(recipe.algorithm.type, {}) | _implied_by_sampling(as_mapping(recipe))
     # A class's own default is its tag, which is the recipe's default only for the first of a union.
     tags = {"algorithm.type": "grpo", "environment.type": "math", "train.backend.type": "torch"}
-    preset = tags | preset | {f"data.{x}.environment.type": None for x in ("train", "train.#", "validation", "validation.#")}
+    preset = (
+        tags | preset | {f"data.{x}.environment.type": None for x in ("train", "train.#", "validation", "validation.#")}
+    )
 
     def shorten(value: Any, prefix: str) -> Any:
         if isinstance(value, tuple):

@@ -16,7 +16,7 @@ _INTRODUCTION = """\
 
 <!-- Generated from components/recipe/ by `python -m pawl.components.recipe.reference`. -->
 
-A recipe is a YAML file, or the name of a shipped one (`pawl train --help` lists them). Only `model.name` and
+A recipe is a YAML file, or the name of a shipped one (`pawl recipes` lists them). Only `model.name` and
 `data.train` are required. Any key can be set on the command line, as in `train.optimizer.lr=2e-6`; there, setting
 `train.steps` unsets `train.epochs` and the reverse. A path in a recipe file is looked for beside that file, then
 in the current folder. Unknown keys and conflicting settings are errors.

@@ -47,9 +47,7 @@ def packed(project: Path, needed: Sequence[Path]) -> bytes:
         elif path.is_dir() and not any((project / file).is_relative_to(path) for file in sizes):
             raise InputError(f"{path} is hidden or within a run, and so is not uploaded. {_ADVICE}")
     largest = max(sizes, key=sizes.__getitem__, default="")
-    too_large = InputError(
-        f"{project} is too large to upload; its largest file is {largest}. {_ADVICE}"
-    )
+    too_large = InputError(f"{project} is too large to upload; its largest file is {largest}. {_ADVICE}")
     if sum(sizes.values()) > _MOST_UNPACKED:
         raise too_large
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:

@@ -90,7 +90,9 @@ class Infrastructure(_Section):
 
     @model_validator(mode="after")
     def _goes_together(self) -> Self:
-        for name, value in (item for env in (self.env, *(x.env for x in self.daemons.values())) for item in env.items()):
+        for name, value in (
+            item for env in (self.env, *(x.env for x in self.daemons.values())) for item in env.items()
+        ):
             if SECRET_NAME.search(name) or re.search(r"://[^/]*:[^/]*@", value):
                 raise ValueError(f"env.{name} looks like a secret. Keep it in a Secret, and name that under secrets")
         if self.daemons and not self.cluster:

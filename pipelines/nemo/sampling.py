@@ -55,7 +55,7 @@ def _engine(draft: Draft) -> None:
 
 def _running_ahead(draft: Draft) -> None:
     section, age, source = f"ALGO.async_{draft.section}", 0, "async_rl.sampler"
-    draft.take(f"{section}.recompute_kv_cache_after_weight_updates")
+    recomputes = draft.take(f"{section}.recompute_kv_cache_after_weight_updates")
     draft.take("async_rl.recompute_kv_cache_after_weight_updates")
     if draft.config.has(source):
         age = draft.take(f"{source}.max_lookahead_versions", 0) or draft.take(f"{source}.max_staleness_versions", 0)
@@ -65,8 +65,8 @@ def _running_ahead(draft: Draft) -> None:
     elif draft.take(f"{section}.enabled"):
         age, source = draft.take(f"{section}.max_trajectory_age_steps", 1), section
         draft.copy({"in_flight_weight_updates": "rollout.in_flight_updates"}, f"{section}.")
-        if draft.values.get("rollout.in_flight_updates"):
-            draft.differ(f"{section}.in_flight_weight_updates", "what becomes of the KV cache is the engine's own way")
+        if draft.values.get("rollout.in_flight_updates") and not recomputes:
+            draft.differ(f"{section}.in_flight_weight_updates", "the KV cache is made again after each update")
     draft.leave("they belong to something that is off", section)
     draft.set("rollout.max_age", age, source)
 

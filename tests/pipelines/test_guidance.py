@@ -20,7 +20,10 @@ def test_every_recipe_is_listed_with_its_hardware(capsys):
     assert main(["recipes", "--json"]) == 0
     listed = {recipe["name"]: recipe for recipe in json.loads(capsys.readouterr().out)}
     assert listed.keys() == shipped_recipes().keys()
-    assert (listed["grpo-30b-moe-32gpu"]["hardware"], listed["grpo-30b-moe-32gpu"]["run"]) == ("32 x 80 GB GPU", "never")
+    assert (listed["grpo-30b-moe-32gpu"]["hardware"], listed["grpo-30b-moe-32gpu"]["run"]) == (
+        "32 x 80 GB GPU",
+        "never",
+    )
 
 
 def test_the_doctor_finds_a_dead_service_and_a_broken_engine_and_shows_no_password(tmp_path, monkeypatch, capsys):
@@ -28,8 +31,14 @@ def test_the_doctor_finds_a_dead_service_and_a_broken_engine_and_shows_no_passwo
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{free_port()}")
     (tmp_path / "engines/vllm").mkdir(parents=True)
     assert main(["doctor", "--json"]) == 1
-    found = {finding["name"]: finding for finding in json.loads(printed := capsys.readouterr().out)}
-    assert [found[name]["state"] for name in ("MLflow", "vllm", "sglang", "Prefect")] == ["problem", "problem", "absent", "ok"]
+    printed = capsys.readouterr().out
+    found = {finding["name"]: finding for finding in json.loads(printed)}
+    assert [found[name]["state"] for name in ("MLflow", "vllm", "sglang", "Prefect")] == [
+        "problem",
+        "problem",
+        "absent",
+        "ok",
+    ]
     assert "pawl engine install vllm" in found["vllm"]["mend"] and "hunter2" not in printed
 
 

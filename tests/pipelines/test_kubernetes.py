@@ -61,10 +61,16 @@ def kubectl(server_variables, monkeypatch):
         monkeypatch.setenv(name, value)
 
     def kubectl(*arguments, given=None):
-        return subprocess.run(["kubectl", *arguments], input=json.dumps(given), capture_output=True, text=True, check=True).stdout
+        return subprocess.run(
+            ["kubectl", *arguments], input=json.dumps(given), capture_output=True, text=True, check=True
+        ).stdout
 
     claim = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
-    kubectl("apply", "-f-", given={"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "shared"}, "spec": claim})
+    kubectl(
+        "apply",
+        "-f-",
+        given={"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "shared"}, "spec": claim},
+    )
     kubectl("apply", "-f-", given={"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "hub"}})
     yield kubectl
     kubectl("delete", "rayjobs,rayclusters,deployments,services,configmaps", "--selector=pawl/owner")
@@ -72,7 +78,9 @@ def kubectl(server_variables, monkeypatch):
 
 def set_status(kubectl, name, **status):
     """As the operator would."""
-    kubectl("patch", "rayjob", name, "--subresource=status", "--type=merge", f"--patch={json.dumps({'status': status})}")
+    kubectl(
+        "patch", "rayjob", name, "--subresource=status", "--type=merge", f"--patch={json.dumps({'status': status})}"
+    )
 
 
 def test_workers_follow_the_recipe_and_text_and_tokens_stay_out_of_commands(capsys):
@@ -121,7 +129,9 @@ def test_a_project_is_not_uploaded_with_a_token_or_too_much_in_it(project):
 
 
 @on_a_server
-@pytest.mark.parametrize("overrides", [(), ("infra.queue={type: kueue, name: a}",), ("infra.queue={type: kai, name: a}",), STANDING])
+@pytest.mark.parametrize(
+    "overrides", [(), ("infra.queue={type: kueue, name: a}",), ("infra.queue={type: kai, name: a}",), STANDING]
+)
 def test_the_server_accepts_each_kind_of_job_and_every_pod_in_it(kubectl, project, overrides):
     (project / "blob").write_bytes(os.urandom(690_000))
     made = kubernetes.check(LARGE, "rollout.endpoint={}", *overrides, name=AWKWARD)
@@ -133,7 +143,8 @@ def test_the_server_accepts_each_kind_of_job_and_every_pod_in_it(kubectl, projec
         for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
             yield from templates(item)
 
-    assert len(found := list(templates(made))) >= 3
+    found = list(templates(made))
+    assert len(found) >= 3
     for template in found:  # The definitions give a pod's fields, but not the rules among them.
         pod = template | {"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"] | {"name": "pod"}}
         kubectl("create", "--dry-run=server", "--validate=strict", "-f-", given=pod)
@@ -221,7 +232,10 @@ def test_the_entry_point_trains_the_uploaded_project_and_a_second_try_continues_
     shutil.copytree(source / "model", storage / "model")
     for name in ("train.jsonl", "reward.py"):
         shutil.copy(source / name, project)
-    recipe = toy | {"data": {"train": "train.jsonl", "system_prompt": AWKWARD}, "environment": {"type": "python", "function": "reward.py:score"}}
+    recipe = toy | {
+        "data": {"train": "train.jsonl", "system_prompt": AWKWARD},
+        "environment": {"type": "python", "function": "reward.py:score"},
+    }
     settings = f"model.name={storage}/model", f"infra.storage.path={storage}", "train.steps=12"
     files, job = kubernetes.run(recipe, *settings, name=AWKWARD, dry_run=True)
     shutil.rmtree(project)
@@ -231,7 +245,10 @@ def test_the_entry_point_trains_the_uploaded_project_and_a_second_try_continues_
     (mount / "code.tar.gz").write_bytes(base64.b64decode(files["binaryData"]["code.tar.gz"]))
 
     run_dir = Path(job["metadata"]["annotations"]["pawl/run-dir"])
-    variables = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    variables = os.environ | {
+        "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
     command = ["bash", "-c", job["spec"]["entrypoint"].replace("/etc/pawl-job", str(mount))]
     with subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL) as first:
         eventually(lambda: first.poll() is not None or (run_dir / "rollouts/step-000002.jsonl").exists(), 300)
@@ -243,12 +260,21 @@ def test_the_entry_point_trains_the_uploaded_project_and_a_second_try_continues_
     assert [line["step"] for line in read_lines(run_dir / "metrics.jsonl")] == [*range(1, 13)]
     assert (run_dir / "rollouts/step-000001.jsonl").stat().st_mtime_ns == sampled
     assert yaml.safe_load((run_dir / "recipe.yaml").read_text())["data"]["system_prompt"] == AWKWARD
-    assert not list(tmp_path.rglob("pwned")) and not subprocess.run(["grep", "-rl", TOKEN, tmp_path, os.environ["PAWL_HOME"]], capture_output=True).stdout
+    assert (
+        not list(tmp_path.rglob("pwned"))
+        and not subprocess.run(["grep", "-rl", TOKEN, tmp_path, os.environ["PAWL_HOME"]], capture_output=True).stdout
+    )
 
 
 @on_a_server
 def test_the_compose_file_needs_every_password_and_listens_on_loopback():
-    command = [servers.programs() / "docker-compose", "-f", Path(kubernetes.__file__).parents[1] / "infra/containers/compose.yaml", "config", "--format=json"]
+    command = [
+        servers.programs() / "docker-compose",
+        "-f",
+        Path(kubernetes.__file__).parents[1] / "infra/containers/compose.yaml",
+        "config",
+        "--format=json",
+    ]
     needed = dict.fromkeys(("POSTGRES_PASSWORD", "PREFECT_PASSWORD", "MLFLOW_PASSWORD", "MLFLOW_SECRET_KEY"), "chosen")
     for name in needed:
         lacking = subprocess.run(command, env=needed | {name: ""}, capture_output=True, text=True)

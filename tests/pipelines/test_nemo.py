@@ -24,12 +24,14 @@ from pawl.pipelines.nemo.draft import Facts
 from pawl.pipelines.nemo.rewards import tagged_answer
 from pawl.pipelines.nemo.training import torch_phases
 from pawl.pipelines.nemo.translation import translate
-from pawl.pipelines.recipe_source import short_text, shipped_recipes
+from pawl.pipelines.recipe_source import shipped_recipes, short_text
 from tests import golden
 from tests.runs import untimed_metrics
 from tests.tiny import write_rows
 
-EXAMPLES = Path(os.environ.get("NEMO_RL_EXAMPLES") or Path(__file__).parents[3] / "shared/data/nemo-rl-recipes/examples")
+EXAMPLES = Path(
+    os.environ.get("NEMO_RL_EXAMPLES") or Path(__file__).parents[3] / "shared/data/nemo-rl-recipes/examples"
+)
 with_examples = pytest.mark.skipif(not EXAMPLES.is_dir(), reason="set NEMO_RL_EXAMPLES to NeMo RL's folder examples")
 BASE = """
     grpo: {num_prompts_per_step: 4, num_generations_per_prompt: 2, max_num_steps: 5, max_num_epochs: 1, val_period: 0}
@@ -56,7 +58,9 @@ def test_inheritance_interpolation_and_overrides(tmp_path, monkeypatch):
     (tmp_path / "a.yaml").write_text("x: {a: 1, list: [1, 2], twice: '${mul:${.a}, 2}'}\ny: {old: 1}")
     (tmp_path / "b.yaml").write_text("x: {a: 2, list: [{v: 3}], gone: 1, env: '${oc.env:SOME_VALUE,none}'}")
     (tmp_path / "sub").mkdir()
-    (tmp_path / "sub/c.yaml").write_text("defaults: [../a.yaml, ../b.yaml]\ny: {_override_: true, new: '${div:${max:3,1},2}'}")
+    (tmp_path / "sub/c.yaml").write_text(
+        "defaults: [../a.yaml, ../b.yaml]\ny: {_override_: true, new: '${div:${max:3,1},2}'}"
+    )
     monkeypatch.setenv("SOME_VALUE", "here")
     config = Config(tmp_path / "sub/c.yaml", ["x.a=5", "x.list.0.v=1e-3", "+x.b='a,b'", "++z.q=[1]", "~x.gone"])
     assert config.peek("x") == {"a": 5, "list": [{"v": 0.001}], "twice": 10, "env": "here", "b": "a,b"}
@@ -112,7 +116,11 @@ def test_questionable_choices_are_kept(base):
     shaping = "+grpo.reward_shaping={enabled: true, stop_properly_penalty_coef: 0.5, overlong_buffer_length: 8}"
     translation = translate(base, [shaping, "+grpo.use_dynamic_sampling=true", "+data.max_input_seq_length=20"])
     algorithm = translation.recipe.algorithm
-    assert (algorithm.advantage.scale, algorithm.kl.clamped_gradient, algorithm.dynamic_sampling.shortfall) == ("peer_std", "zero", "stop")
+    assert (algorithm.advantage.scale, algorithm.kl.clamped_gradient, algorithm.dynamic_sampling.shortfall) == (
+        "peer_std",
+        "zero",
+        "stop",
+    )
     assert (algorithm.shaping.truncated_negative, algorithm.shaping.overlong_buffer) == ("scale", None)
     assert translation.recipe.data.max_prompt_length == 19
     assert any("overlong_buffer_length" in key for keys in translation.no_effect.values() for key in keys)
@@ -128,16 +136,32 @@ def test_the_model_and_the_machine_decide_a_few_keys(base):
     other = translate(base, megatron, lambda name: Facts(has_experts=True, suits_megatron=False)).recipe
     assert other.model.freeze_router and other.train.backend.type == "torch"
     laptop = translate(base, ["pawl.train.steps=2"], lambda name: Facts(lacks=frozenset({"gpu", "vllm"})))
-    assert (laptop.recipe.resources.gpus_per_node, laptop.recipe.rollout.engine.type, laptop.recipe.train.steps) == (0, "builtin", 2)
+    assert (laptop.recipe.resources.gpus_per_node, laptop.recipe.rollout.engine.type, laptop.recipe.train.steps) == (
+        0,
+        "builtin",
+        2,
+    )
     assert len(laptop.differences) == len(translate(base, []).differences) + 2
 
 
 @pytest.mark.parametrize(
     ("schedulers", "milestones"),
     [
-        ([("LinearLR", {"start_factor": 0.1, "total_iters": 5}), ("ConstantLR", {"factor": 1.0, "total_iters": 10**9})], [5]),
-        ([("LinearLR", {"start_factor": 0.1, "total_iters": 8}), ("ConstantLR", {"factor": 0.5, "total_iters": 3})], [4]),
-        ([("LinearLR", {"total_iters": 2, "end_factor": 0.8}), ("CosineAnnealingLR", {"T_max": 14, "eta_min": 0.2})], [6]),
+        (
+            [
+                ("LinearLR", {"start_factor": 0.1, "total_iters": 5}),
+                ("ConstantLR", {"factor": 1.0, "total_iters": 10**9}),
+            ],
+            [5],
+        ),
+        (
+            [("LinearLR", {"start_factor": 0.1, "total_iters": 8}), ("ConstantLR", {"factor": 0.5, "total_iters": 3})],
+            [4],
+        ),
+        (
+            [("LinearLR", {"total_iters": 2, "end_factor": 0.8}), ("CosineAnnealingLR", {"T_max": 14, "eta_min": 0.2})],
+            [6],
+        ),
         ([("ConstantLR", {})], []),
     ],
 )
@@ -159,7 +183,9 @@ def test_a_schedule_is_megatron_s(base, style):
     from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
     scheduler = f"{{lr_warmup_iters: 4, lr_warmup_init: 0.1, lr_decay_style: {style}, lr_decay_iters: 12}}"
-    train = translate(base, [f"+policy.megatron_cfg={{enabled: true, optimizer: {{lr: 2.0, min_lr: 0.5}}, scheduler: {scheduler}}}"]).recipe.train
+    train = translate(
+        base, [f"+policy.megatron_cfg={{enabled: true, optimizer: {{lr: 2.0, min_lr: 0.5}}, scheduler: {scheduler}}}"]
+    ).recipe.train
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
     theirs = OptimizerParamScheduler(optimizer, 0.1, 2.0, 0.5, 4, 12, style, 0, 0, 20, "constant")
     for done in range(20):
@@ -169,25 +195,43 @@ def test_a_schedule_is_megatron_s(base, style):
 
 def test_a_token_in_a_key_goes_nowhere(base, monkeypatch, capsys):
     monkeypatch.setenv("HF_TOKEN", token := "a-token-for-the-test")
-    assert main(["check", str(base), "+policy.dtensor_cfg.env_vars.HF_TOKEN=${oc.env:HF_TOKEN}", "--recipe-only", "--json"]) == 0
+    assert (
+        main(
+            ["check", str(base), "+policy.dtensor_cfg.env_vars.HF_TOKEN=${oc.env:HF_TOKEN}", "--recipe-only", "--json"]
+        )
+        == 0
+    )
     assert main(["import", str(base), "policy.model_name=${oc.env:HF_TOKEN}", "--recipe-only"]) == 2
     assert token not in "".join(capsys.readouterr())
 
 
 def test_rows_of_the_built_in_datasets_take_the_usual_shapes(tmp_path):
     def shaped(name, rows, **options):
-        source = DataSource(name=str(write_rows(tmp_path / "rows.jsonl", rows)), transform=f"pawl.pipelines.nemo.rows:{name}", options=options)
+        source = DataSource(
+            name=str(write_rows(tmp_path / "rows.jsonl", rows)),
+            transform=f"pawl.pipelines.nemo.rows:{name}",
+            options=options,
+        )
         return list(open_table(source, False))
 
     (row,) = shaped("squad", [{"context": "c", "question": "q", "answers": {"text": ["a", "b"]}}])
     assert [(x["role"], x["content"]) for x in row["messages"]] == [("system", "c"), ("user", "q"), ("assistant", "a")]
     pairs = [{"context": [], "response1": "x", "response2": "y", "overall_preference": n} for n in (-2, 0, 1)]
     assert [row["chosen"] for row in shaped("helpsteer3", pairs)] == ["x", "y"]
-    assert shaped("running_text", [{"t": x} for x in ("ab", "cd", "e")], text_key="t", characters=3) == [{"text": "ab\ncd"}, {"text": "e"}]
+    assert shaped("running_text", [{"t": x} for x in ("ab", "cd", "e")], text_key="t", characters=3) == [
+        {"text": "ab\ncd"},
+        {"text": "e"},
+    ]
     weights = {"format": 0.2, "exact_alnum": 0.5, "math_expr": 0.3}
-    (row,) = shaped("picture_problems", [{"problem": "<image>n?", "image": "a", "solution": "<answer> 2 </answer>"}], rewards=weights)
+    (row,) = shaped(
+        "picture_problems",
+        [{"problem": "<image>n?", "image": "a", "solution": "<answer> 2 </answer>"}],
+        rewards=weights,
+    )
     assert tagged_answer("", "<think>a</think><answer>2</answer>", row) == weights
-    assert tagged_answer("", "<answer>4/2</answer>", row) == pytest.approx({"format": 0.15, "exact_alnum": 0, "math_expr": 0.3})
+    assert tagged_answer("", "<answer>4/2</answer>", row) == pytest.approx(
+        {"format": 0.15, "exact_alnum": 0, "math_expr": 0.3}
+    )
     with pytest.raises(InputError, match=r"rows\.jsonl, line 2: the transform .* failed.*answers"):
         shaped("squad", [{"context": "c", "question": "q", "answers": {"text": ["a"]}}, {}])
 
@@ -208,7 +252,9 @@ def test_the_first_limit_ends_a_run_and_a_long_prompt_is_dropped(toy, tmp_path):
 
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a" * n, "digit": "1"} for n in range(1, 21)])
     for steps, expected in ((2, 2), (9, 3)):
-        recipe = load_recipe(toy | {"train": {"steps": steps, "epochs": 1}}, [f"data.train={rows}", "data.max_prompt_length=14"])
+        recipe = load_recipe(
+            toy | {"train": {"steps": steps, "epochs": 1}}, [f"data.train={rows}", "data.max_prompt_length=14"]
+        )
         assert (len((inputs := open_inputs(recipe)).train), inputs.total_steps(Progress())) == (10, expected)
 
 
@@ -242,26 +288,43 @@ def test_most_real_recipes_load_with_every_key_accounted_for_and_the_rest_name_a
 @pytest.mark.nemo
 @with_examples
 @pytest.mark.usefixtures("prefect_server", "cluster")
-@pytest.mark.parametrize("name", ["grpo_math_1B", "sft", "dpo", "ppo_math_1B", "distillation_math", "xtoken_off_policy_distillation"])
+@pytest.mark.parametrize(
+    "name", ["grpo_math_1B", "sft", "dpo", "ppo_math_1B", "distillation_math", "xtoken_off_policy_distillation"]
+)
 def test_a_base_recipe_trains_once_model_data_and_sizes_are_overridden(school, tmp_path, name):
     student, teachers = school[0]["model"]["name"], school[1]
     section = "distillation" if "distillation" in name else name.partition("_")[0]
     row = {"dpo": {"prompt": "a", "chosen": "b", "rejected": "c"}}.get(name, {"input": "copy 1", "output": "1"})
     rows = write_rows(tmp_path / "rows.jsonl", [row | {"text": "the cats sat down"}] * 16)
     kind = {"dpo": "BinaryPreferenceDataset"}.get(name, "ResponseDataset")
-    overrides = [f"policy.model_name={student}", f"policy.tokenizer.name={student}", "policy.max_total_sequence_length=200"]
+    overrides = [
+        f"policy.model_name={student}",
+        f"policy.tokenizer.name={student}",
+        "policy.max_total_sequence_length=200",
+    ]
     overrides += [f"{section}.max_num_steps=2", "policy.train_global_batch_size=8", "logger.wandb_enabled=false"]
     if name.startswith("xtoken"):
         pipelines.build_projection(student, teachers["foreign"], matrix := tmp_path / "matrix")
-        overrides += [f"data.train.data_files={rows}", "data.train.characters_per_sample=10", "distillation.num_prompts_per_step=8"]
+        overrides += [
+            f"data.train.data_files={rows}",
+            "data.train.characters_per_sample=10",
+            "distillation.num_prompts_per_step=8",
+        ]
         overrides += [f"teachers.0.{key}={teachers['foreign']}" for key in ("model_name", "tokenizer.name")]
         overrides.append(f"teachers.0.projection_matrix_path={matrix}")
     else:
         overrides += [f"++data.{role}={{dataset_name: {kind}, data_path: {rows}}}" for role in ("train", "validation")]
     if name not in ("sft", "dpo", "xtoken_off_policy_distillation"):
-        overrides += [f"{section}.num_prompts_per_step=4", f"{section}.num_generations_per_prompt=2", "env.math.num_workers=1"]
+        overrides += [
+            f"{section}.num_prompts_per_step=4",
+            f"{section}.num_generations_per_prompt=2",
+            "env.math.num_workers=1",
+        ]
         overrides.append("policy.generation.max_new_tokens=4")
-    overrides += {"ppo_math_1B": [f"value.model_name={student}"], "distillation_math": [f"teacher.model_name={teachers['copy']}"]}.get(name, [])
+    overrides += {
+        "ppo_math_1B": [f"value.model_name={student}"],
+        "distillation_math": [f"teacher.model_name={teachers['copy']}"],
+    }.get(name, [])
     overrides += ["policy.dtensor_cfg.tensor_parallel_size=1", "policy.dtensor_cfg.context_parallel_size=1"]
     notes = []
     pipelines.train(EXAMPLES / f"configs/{name}.yaml", *overrides, run_dir=tmp_path / "run", listener=notes.append)

@@ -2,10 +2,8 @@
 
 import json
 import os
-import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import yaml
@@ -31,7 +29,9 @@ def test_names_reach_srun_as_the_text_that_they_are(tmp_path, monkeypatch, runti
     (tmp_path / "srun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
     (tmp_path / "srun").chmod(0o755)
     variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "1"}
-    given = subprocess.run(["bash", "-c", job["script"]], env=variables, capture_output=True, text=True).stdout.splitlines()
+    given = subprocess.run(
+        ["bash", "-c", job["script"]], env=variables, capture_output=True, text=True
+    ).stdout.splitlines()
     assert given[-1] == f"{tmp_path}/{AWKWARD}.slurm/job.json" and not (tmp_path / "pwned").exists()
     assert (f"--container-image={AWKWARD}" if runtime == "pyxis" else AWKWARD) in given
     assert any(word.endswith(f"={tmp_path}:{tmp_path},/data sets:/data sets") for word in given)
@@ -68,8 +68,23 @@ def test_a_job_saves_before_its_limit_requeues_and_finishes(toy, beside, tmp_pat
         "    time.sleep(0.25 * ('SLURM_RESTART_COUNT' not in os.environ))\n    return float(len(completion))\n"
     )
     variables, run_dir = os.environ | {"HF_TOKEN": TOKEN, "PAWL_HOME": str(tmp_path / "home")}, tmp_path / AWKWARD
-    settings = "environment.function=reward.py:score", "train.steps=16", "checkpoint.every=100", f"data.system_prompt={AWKWARD}"
-    command = [*PAWL, "slurm", "run", write_recipe(tmp_path, toy), *settings, "--run-dir", AWKWARD, "--time=60", "--save-seconds=900"]
+    settings = (
+        "environment.function=reward.py:score",
+        "train.steps=16",
+        "checkpoint.every=100",
+        f"data.system_prompt={AWKWARD}",
+    )
+    command = [
+        *PAWL,
+        "slurm",
+        "run",
+        write_recipe(tmp_path, toy),
+        *settings,
+        "--run-dir",
+        AWKWARD,
+        "--time=60",
+        "--save-seconds=900",
+    ]
     submitted = beside(*command, env=variables, cwd=tmp_path)
     assert submitted.returncode == 0, submitted.stderr
     job = submitted.stdout.split()[2].rstrip(".")
@@ -99,9 +114,15 @@ def test_a_job_saves_before_its_limit_requeues_and_finishes(toy, beside, tmp_pat
 @pytest.mark.slurm
 def test_a_job_that_fails_is_not_requeued(toy, beside, tmp_path):
     command = [*PAWL, "slurm", "run", write_recipe(tmp_path, toy), "data.train=absent.jsonl"]
-    job = beside(*command, env=os.environ | {"PAWL_HOME": str(tmp_path / "home")}, cwd=tmp_path).stdout.split()[2].rstrip(".")
+    job = (
+        beside(*command, env=os.environ | {"PAWL_HOME": str(tmp_path / "home")}, cwd=tmp_path)
+        .stdout.split()[2]
+        .rstrip(".")
+    )
     eventually(lambda: not beside("squeue", "--noheader").stdout, 300)
-    assert {"JobState=FAILED", "Restarts=0", "ExitCode=2:0"} <= set(beside("scontrol", "show", "job", job).stdout.split())
+    assert {"JobState=FAILED", "Restarts=0", "ExitCode=2:0"} <= set(
+        beside("scontrol", "show", "job", job).stdout.split()
+    )
     assert "absent.jsonl" in (tmp_path / f"runs/recipe.slurm/log-{job}.txt").read_text()
 
 
@@ -114,5 +135,7 @@ def test_the_tasks_of_two_nodes_make_one_cluster(toy, tmp_path):
     (tmp_path / "attempt").mkdir()
     variables = os.environ | {"PAWL_ATTEMPT": str(tmp_path / "attempt"), "SLURM_NTASKS": "2", "SLURM_CPUS_ON_NODE": "1"}
     command = [sys.executable, "-m", "pawl.pipelines.slurm_task", tmp_path / "job.json"]
-    tasks = [subprocess.Popen(command, env=variables | {"SLURM_PROCID": rank, "RAY_AUTH_TOKEN": TOKEN}) for rank in "10"]
+    tasks = [
+        subprocess.Popen(command, env=variables | {"SLURM_PROCID": rank, "RAY_AUTH_TOKEN": TOKEN}) for rank in "10"
+    ]
     assert [task.wait(600) for task in tasks] == [0, 0] and pipelines.status(tmp_path / "run")["state"] == "finished"

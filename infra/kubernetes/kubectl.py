@@ -43,7 +43,7 @@ class Kubectl:
         return json.loads(self._run("get", kinds, f"--selector={selector}", "--output=json"))["items"]
 
     def delete(self, *what: str) -> list[str]:
-        return self._run("delete", *what, "--ignore-not-found", "--output=name").split()
+        return [x for x in self._run("delete", *what, "--ignore-not-found", "--output=name").split() if "/" in x]
 
     def show_logs(self, selector: str, follow: bool) -> None:
         options = [f"--selector={selector}", "--tail=-1", "--prefix", "--max-log-requests=1024", *["--follow"] * follow]

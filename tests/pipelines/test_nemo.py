@@ -26,7 +26,7 @@ from pawl.pipelines.nemo.training import torch_phases
 from pawl.pipelines.nemo.translation import translate
 from pawl.pipelines.recipe_source import shipped_recipes, short_text
 from tests import golden
-from tests.runs import untimed_metrics
+from tests.runs import pawl, untimed_metrics
 from tests.tiny import write_rows
 
 EXAMPLES = Path(
@@ -287,7 +287,7 @@ def test_most_real_recipes_load_with_every_key_accounted_for_and_the_rest_name_a
 
 @pytest.mark.nemo
 @with_examples
-@pytest.mark.usefixtures("prefect_server", "cluster")
+@pytest.mark.usefixtures("prefect_server")
 @pytest.mark.parametrize(
     "name", ["grpo_math_1B", "sft", "dpo", "ppo_math_1B", "distillation_math", "xtoken_off_policy_distillation"]
 )
@@ -325,8 +325,7 @@ def test_a_base_recipe_trains_once_model_data_and_sizes_are_overridden(school, t
         "ppo_math_1B": [f"value.model_name={student}"],
         "distillation_math": [f"teacher.model_name={teachers['copy']}"],
     }.get(name, [])
-    overrides += ["policy.dtensor_cfg.tensor_parallel_size=1", "policy.dtensor_cfg.context_parallel_size=1"]
-    notes = []
-    pipelines.train(EXAMPLES / f"configs/{name}.yaml", *overrides, run_dir=tmp_path / "run", listener=notes.append)
+    result = pawl("train", EXAMPLES / f"configs/{name}.yaml", *overrides, "--run-dir", tmp_path / "run")
+    assert result.returncode == 0, result.stderr
     last = untimed_metrics(tmp_path / "run")[-1]
-    assert last["step"] == 2 and last["train/updates"] >= 1 and "NeMo RL recipe" in notes[0]
+    assert last["step"] == 2 and last["train/updates"] >= 1 and "NeMo RL recipe" in result.stdout

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from argparse import Namespace
 from dataclasses import fields
 
@@ -34,7 +35,7 @@ def k8s(arguments: Namespace) -> None:
         )
         print(f"Deleted {', '.join(deleted) or 'nothing'}.")
     elif action == "check":
-        made = kubernetes.check(arguments.recipe, *overrides, infra=infra, name=arguments.name)
+        made = kubernetes.check(arguments.recipe, *overrides, infra=infra, name=arguments.name, listener=_note)
         print(f"The API server accepts {_listed(made)}.")
     else:
         _submit(arguments, is_job=action == "run")
@@ -45,9 +46,9 @@ def _submit(arguments: Namespace, is_job: bool) -> None:
 
     given, options = (arguments.recipe, *arguments.overrides), {"infra": arguments.infra, "dry_run": arguments.dry_run}
     if is_job:
-        made = kubernetes.run(*given, name=arguments.name, replace=arguments.replace, **options)
+        made = kubernetes.run(*given, name=arguments.name, replace=arguments.replace, listener=_note, **options)
     else:
-        made = kubernetes.cluster_up(*given, **options)
+        made = kubernetes.cluster_up(*given, listener=_note, **options)
     if arguments.dry_run:
         print(yaml.safe_dump_all(json.loads(json.dumps(made)), sort_keys=False, allow_unicode=True), end="")
         return
@@ -69,6 +70,7 @@ def slurm(arguments: Namespace) -> None:
         run_dir=arguments.run_dir,
         options=SlurmOptions(**given),
         dry_run=arguments.dry_run,
+        listener=_note,
     )
     if arguments.dry_run:
         print(f"{shlex.join(job['command'])}\n\n{job['script']}", end="")
@@ -76,6 +78,11 @@ def slurm(arguments: Namespace) -> None:
         print(
             f"Submitted job {job['job_id']}.\nLog:    {job['log']}\nStatus: pawl status {shlex.quote(job['run_dir'])}"
         )
+
+
+def _note(event: object) -> None:
+    """Apart from the manifests, which may be piped on."""
+    print(event, file=sys.stderr)
 
 
 def _listed(manifests: list[dict]) -> str:

@@ -58,6 +58,8 @@ class SlurmOptions:
     def __post_init__(self) -> None:
         if not _SPARE_SECONDS < self.save_seconds < min(_seconds(self.time), 65_536):
             raise InputError(f"--save-seconds ({self.save_seconds}) must be above {_SPARE_SECONDS} and within --time")
+        if self.max_requeues < 0:
+            raise InputError("--max-requeues cannot be negative")
         if self.mounts and not self.container:
             raise InputError("--mount is for a --container")
         if stray := [option for option in self.sbatch if not option.startswith("-")]:
@@ -67,7 +69,9 @@ class SlurmOptions:
 def batch_script(folder: Path, project: Path, python: str, options: SlurmOptions) -> str:
     command = [python, "-P", "-m", "pawl.pipelines.slurm_task", str(folder / JOB_FILE)]
     if options.container:
-        mounts = list(dict.fromkeys([str(project), str(folder.parent), *options.mounts]))
+        mounts = list(
+            dict.fromkeys([str(project), str(folder.parent), *(str(project / mount) for mount in options.mounts)])
+        )
         if odd := [mount for mount in mounts if re.search("[,:]", mount)]:
             raise InputError(f"{odd[0]} cannot be mounted in a container: it has a comma or a colon")
         pairs = ",".join(f"{mount}:{mount}" for mount in mounts)

@@ -24,10 +24,14 @@ _POLL_SECONDS = 5
 
 
 def check(
-    recipe: RecipeSource, *overrides: str, infra: PathText = DEFAULT_FILE, name: str | None = None
+    recipe: RecipeSource,
+    *overrides: str,
+    infra: PathText = DEFAULT_FILE,
+    name: str | None = None,
+    listener: Listener = lambda event: None,
 ) -> list[Manifest]:
     """Has the API server validate all that `run` and `cluster_up` would make, and makes none of it."""
-    settings, resolved = _open(recipe, overrides, infra)
+    settings, resolved = _open(recipe, overrides, infra, listener)
     made = manifests.cluster_manifests(resolved, settings) if settings.cluster else []
     made += manifests.job_manifests(_job(recipe, resolved, settings, name), resolved, settings)
     _require_references(kubectl := Kubectl(settings), settings)
@@ -42,12 +46,13 @@ def run(
     name: str | None = None,
     dry_run: bool = False,
     replace: bool = False,
+    listener: Listener = lambda event: None,
 ) -> list[Manifest]:
     """Submit the job, unless the same one is under way. The same name continues the same run.
 
     A `dry_run` only returns the manifests, and needs no cluster.
     """
-    settings, resolved = _open(recipe, overrides, infra)
+    settings, resolved = _open(recipe, overrides, infra, listener)
     job = _job(recipe, resolved, settings, name)
     made = manifests.job_manifests(job, resolved, settings)
     if dry_run:
@@ -111,14 +116,21 @@ def stop(name: str, *overrides: str, infra: PathText = DEFAULT_FILE) -> list[str
 
 
 def cluster_up(
-    recipe: RecipeSource, *overrides: str, infra: PathText = DEFAULT_FILE, dry_run: bool = False
+    recipe: RecipeSource,
+    *overrides: str,
+    infra: PathText = DEFAULT_FILE,
+    dry_run: bool = False,
+    listener: Listener = lambda event: None,
 ) -> list[Manifest]:
-    """A standing cluster of the recipe's size, with its daemons. Again, it brings them up to date."""
-    settings, resolved = _open(recipe, overrides, infra)
+    """A standing cluster of the recipe's size, with its daemons. Again, it brings the daemons up to date."""
+    settings, resolved = _open(recipe, overrides, infra, listener)
     name = _cluster_name(settings, infra)
     made = manifests.cluster_manifests(resolved, settings)
     if not dry_run:
         _require_references(kubectl := Kubectl(settings), settings)
+        found, digest = kubectl.get("raycluster", name), made[0]["metadata"]["annotations"][DIGEST]
+        if found and found["metadata"].get("annotations", {}).get(DIGEST) != digest:  # Its pods would stay as they are.
+            raise InputError(f"The cluster {name} is up with other settings. First run `pawl k8s cluster down`.")
         kubectl.apply(made, dry_run=True)
         kubectl.apply(made)
         wanted = {(item["kind"], item["metadata"]["name"]) for item in made}
@@ -138,9 +150,11 @@ def cluster_down(*overrides: str, infra: PathText = DEFAULT_FILE) -> list[str]:
     return kubectl.delete("rayclusters,deployments,services,configmaps", f"--selector={OWNER}={name}")
 
 
-def _open(recipe: RecipeSource, overrides: Sequence[str], infra: PathText) -> tuple[Infrastructure, Recipe]:
+def _open(
+    recipe: RecipeSource, overrides: Sequence[str], infra: PathText, listener: Listener
+) -> tuple[Infrastructure, Recipe]:
     settings = load_infrastructure(Path(infra), [x for x in overrides if x.startswith(PREFIX)])
-    return settings, resolve_for_job(recipe, [x for x in overrides if not x.startswith(PREFIX)])
+    return settings, resolve_for_job(recipe, [x for x in overrides if not x.startswith(PREFIX)], listener)
 
 
 def _job(source: RecipeSource, recipe: Recipe, infra: Infrastructure, name: str | None) -> Job:

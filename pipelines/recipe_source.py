@@ -10,12 +10,13 @@ import yaml
 
 from pawl.components.data.text import read_text
 from pawl.components.errors import InputError
+from pawl.components.handles import Listener
 from pawl.components.recipe.load import load_recipe
 from pawl.components.recipe.presets import short_mapping
 from pawl.components.recipe.schema import Recipe
 from pawl.components.recipe.yaml_text import MAX_CHARACTERS, parse_yaml
 from pawl.infra.placement import plan_placement, stated_hardware
-from pawl.infra.secrets import require_no_secret
+from pawl.infra.secrets import URL_WITH_PASSWORD, require_no_secret
 
 if TYPE_CHECKING:
     from pawl.pipelines.nemo.translation import Translation
@@ -68,9 +69,18 @@ def _is_nemo_rl(path: Path) -> bool:
     return isinstance(raw, dict) and "model" not in raw and not raw.keys().isdisjoint({"policy", "defaults"})
 
 
-def resolve_for_job(source: RecipeSource, overrides: Sequence[str]) -> Recipe:
-    """For a run on machines that a scheduler has yet to give."""
-    recipe = resolve_recipe(source, overrides, "model")
+def resolve_for_job(source: RecipeSource, overrides: Sequence[str], listener: Listener) -> Recipe:
+    """For a run on machines that a scheduler has yet to give. It gets the recipe as it is resolved here."""
+    recipe, translation = resolve(source, overrides, "model")
+    if translation and translation.undecided:
+        raise InputError(
+            f"{', '.join(translation.undecided)}: the meaning depends on whether {recipe.model.name} has experts, and "
+            "it cannot be opened here. Make it readable, or switch these keys off."
+        )
+    for note in translation.notes() if translation else ():
+        listener(note)
+    if URL_WITH_PASSWORD.search(repr(recipe)):
+        raise InputError("The recipe has a URL with a password, which would be stored with the job.")
     if recipe.resources.gpus_per_node == "auto":
         raise InputError("resources.gpus_per_node is auto, but a job must ask for a number: set it, to 0 for CPUs")
     plan_placement(recipe, stated_hardware(recipe.resources))

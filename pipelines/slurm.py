@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pawl.components.errors import InputError
+from pawl.components.handles import Listener
 from pawl.components.storage.files import write_atomically
 from pawl.infra import slurm
 from pawl.infra.secrets import require_no_secret
@@ -24,17 +25,18 @@ def run(
     run_dir: str | os.PathLike[str] | None = None,
     options: SlurmOptions = SlurmOptions(),  # noqa: B008 (frozen)
     dry_run: bool = False,
+    listener: Listener = lambda event: None,
 ) -> dict[str, Any]:
     """The job's files and logs go into a folder beside the run directory, and both must be on shared storage.
 
     Returns the `job_id`, `run_dir`, `log`, `script` and `command`. A `dry_run` writes and submits nothing.
     """
     resolved, directory = (
-        resolve_for_job(recipe, overrides),
+        resolve_for_job(recipe, overrides, listener),
         Path(os.path.normpath(Path(run_dir or default_run_dir(recipe)).absolute())),
     )
-    if "{hash}" in str(directory):
-        raise InputError("--run-dir: a job needs a directory without {hash}")
+    if "{hash}" in str(directory) or not directory.name:
+        raise InputError("--run-dir: a job needs a directory with a name, and without {hash}")
     folder = directory.with_name(f"{directory.name}.slurm")
     python = options.python or ("python" if options.container else sys.executable)
     script = slurm.batch_script(folder, Path.cwd(), python, options)

@@ -139,6 +139,8 @@ def short_mapping(recipe: Recipe) -> dict[str, Any]:
             dotted, own = prefix + field.name, getattr(value, field.name)
             default = preset.get(dotted, field.default if field.default_factory is MISSING else field.default_factory())
             short = shorten(own, f"{dotted}.")
+            if own is None and any(key.startswith(f"{dotted}.") for key in preset):
+                default = MISSING  # The preset would switch the section on.
             if bool(short or default is None) if is_dataclass(own) else own != default:
                 kept[field.name] = short
         return kept

@@ -25,6 +25,6 @@ RUN pip install --constraint /opt/source/constraints.txt "/opt/source[${EXTRAS}]
 ARG ENGINES=vllm
 RUN for engine in ${ENGINES}; do pawl engine install "$engine" || exit; done
 
-RUN useradd --create-home pawl && mkdir -p /opt/pawl && chown pawl /opt/pawl
+RUN useradd --create-home --uid 10001 --user-group pawl && mkdir -p /opt/pawl && chown pawl /opt/pawl
 USER pawl
 WORKDIR /home/pawl

@@ -12,6 +12,7 @@ from importlib.metadata import version
 from typing import Any
 
 from pawl.components.recipe.schema import Recipe
+from pawl.components.storage.files import digest_of
 from pawl.infra.environment import NO_TELEMETRY
 from pawl.infra.kubernetes.settings import Daemon, Infrastructure, Size
 
@@ -31,7 +32,7 @@ class Job:
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(self.description, sort_keys=True).encode()).hexdigest()[:16]
+        return digest_of(self.description)[:16]
 
 
 def resource_name(text: str) -> str:
@@ -75,11 +76,12 @@ def cluster_manifests(recipe: Recipe, infra: Infrastructure) -> list[Manifest]:
     assert infra.cluster is not None
     name = infra.cluster
     cluster = _resource("ray.io/v1", "RayCluster", name, name, infra, is_queued=True)
-    cluster["metadata"]["annotations"] = {SHAPE: shape_of(recipe)}
-    manifests = [cluster | {"spec": _cluster_spec(name, recipe, infra)}]
+    spec = _cluster_spec(name, recipe, infra)
+    cluster["metadata"]["annotations"] = {SHAPE: shape_of(recipe), DIGEST: digest_of(spec)[:16]}
+    manifests = [cluster | {"spec": spec}]
     for role, daemon in infra.daemons.items():
         manifests += _daemon(name, role, daemon, infra)
-    if endpoint := recipe.rollout.endpoint:
+    if (endpoint := recipe.rollout.endpoint) and endpoint.host == "0.0.0.0":
         manifests.append(_service(name, "policy", "worker", endpoint.port, infra, clusterIP="None"))
     return manifests
 
@@ -153,6 +155,7 @@ def _pod(infra: Infrastructure, owner: str, role: str, container: Manifest, **mo
         "containers": [container],
         "imagePullSecrets": [{"name": name} for name in infra.image_pull_secrets],
         "serviceAccountName": infra.service_account,
+        "securityContext": infra.security_context,
         "nodeSelector": infra.node_selector,
         "tolerations": infra.tolerations,
         "schedulerName": "kai-scheduler" if is_kai else None,

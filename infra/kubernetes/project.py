@@ -3,16 +3,19 @@
 import gzip
 import io
 import os
+import re
 import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pawl.components.cargo import project_files
+from pawl.components.data.paths import is_pattern, matching_paths
 from pawl.components.errors import InputError
 from pawl.infra.secrets import require_no_secret
 
 MOST_BYTES = 700_000  # A ConfigMap takes 1 MiB, and the recipe needs some of it.
+_NO_PATH = re.compile(r"python$|prompt|stop_strings|options|kwargs|pattern")
 _MOST_UNPACKED = 20 * MOST_BYTES
 _ADVICE = "Put large files on a volume, or the whole project with code: {source: path, path: FOLDER}."
 
@@ -25,7 +28,7 @@ def portable(value: Any, project: Path, mounts: Sequence[str], found: list[Path]
         }
     if isinstance(value, list):
         return [portable(item, project, mounts, found, f"{key}.{index}") for index, item in enumerate(value)]
-    if not isinstance(value, str) or not value.startswith("/") or key.endswith(("python", "prompt", "prompt_template")):
+    if not isinstance(value, str) or not value.startswith("/") or _NO_PATH.search(key):
         return value
     path = Path(os.path.normpath(value.rpartition(":")[0] if ".py:" in value else value))
     if any(path.is_relative_to(mount) for mount in mounts):
@@ -33,7 +36,7 @@ def portable(value: Any, project: Path, mounts: Sequence[str], found: list[Path]
     if path.is_relative_to(project):
         found.append(path)
         return f"./{os.path.relpath(value, project)}"
-    if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on long text)
+    if os.path.exists(path) or (is_pattern(value) and matching_paths(value)):  # noqa: PTH110 (Path.exists raises on long text)
         raise InputError(f"{key}: {path} is neither in the project, {project}, nor on one of the job's volumes")
     return value
 

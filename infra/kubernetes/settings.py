@@ -1,22 +1,25 @@
 """The infrastructure file: all that a job needs of a Kubernetes cluster besides the recipe."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
 from pawl.components.data.text import read_text
 from pawl.components.errors import InputError
 from pawl.components.recipe.yaml_text import MAX_CHARACTERS, parse_yaml
-from pawl.infra.secrets import SECRET_NAME, require_no_secret
+from pawl.infra.secrets import SECRET_NAME, URL_WITH_PASSWORD, require_no_secret
 
 PREFIX = "infra."
+_SWITCHES = ("0", "1", "true", "false")
+_WITH_DOTTED_KEYS = ("labels.", "node_selector.", "extra_resources.")
+_TAKEN_NAMES = {"policy", "head-svc", "serve-svc", "driver", "head", "worker"}
 # KubeRay adds to a cluster's name, and the result must be a DNS label.
 Label = Annotated[str, StringConstraints(pattern=r"^[a-z]([-a-z0-9]*[a-z0-9])?$", max_length=40)]
 Name = Annotated[str, StringConstraints(pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$", max_length=253)]
 Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Text = Annotated[str, BeforeValidator(lambda value: str(value).lower() if isinstance(value, bool) else value)]
 Folder = Annotated[str, StringConstraints(pattern=r"^/[^:]+$")]
 Quantity = Annotated[str, StringConstraints(pattern=r"^[0-9]+(\.[0-9]+)?([KMGT]i|[kMGT])?$")]
 
@@ -60,7 +63,7 @@ class Daemon(_Section):
     command: list[str] = Field(min_length=1)
     port: int = Field(ge=1, le=65_535)
     image: str | None = None
-    env: dict[Variable, str] = {}
+    env: dict[Variable, Text] = {}
     size: Size = Size(cpus=1, memory="4Gi")
 
 
@@ -72,11 +75,12 @@ class Infrastructure(_Section):
     cluster: Label | None = None
     image_pull_secrets: list[Name] = []
     service_account: Name | None = None
+    security_context: dict[str, Any] = {"fsGroup": 10001, "fsGroupChangePolicy": "OnRootMismatch"}  # The image's user.
     volumes: list[Volume] = []
-    env: dict[Variable, str] = {}
+    env: dict[Variable, Text] = {}
     secrets: dict[Variable, SecretKey] = {}
-    labels: dict[str, str] = {}
-    node_selector: dict[str, str] = {}
+    labels: dict[str, Text] = {}
+    node_selector: dict[str, Text] = {}
     tolerations: list[dict[str, Any]] = []
     queue: Queue | None = None
     head: Size = Size(cpus=4, memory="16Gi")
@@ -93,14 +97,16 @@ class Infrastructure(_Section):
         for name, value in (
             item for env in (self.env, *(x.env for x in self.daemons.values())) for item in env.items()
         ):
-            if SECRET_NAME.search(name) or re.search(r"://[^/]*:[^/]*@", value):
+            if (SECRET_NAME.search(name) and value not in _SWITCHES) or URL_WITH_PASSWORD.search(value):
                 raise ValueError(f"env.{name} looks like a secret. Keep it in a Secret, and name that under secrets")
+        if taken := _TAKEN_NAMES & self.daemons.keys():
+            raise ValueError(f"a daemon cannot be called {min(taken)}")
         if self.daemons and not self.cluster:
             raise ValueError("daemons belong to a standing cluster: give it a name under cluster")
         if (self.code.source == "path") != (self.code.path is not None):
             raise ValueError("code.path goes with code.source path")
-        if len({*(paths := [self.storage.path, *(volume.path for volume in self.volumes)])}) < len(paths):
-            raise ValueError("two volumes have the same path")
+        if len({*(paths := [self.storage.path, "/dev/shm", *(volume.path for volume in self.volumes)])}) < len(paths):
+            raise ValueError("two volumes have the same path; /dev/shm has one already")
         return self
 
 
@@ -115,7 +121,7 @@ def load_infrastructure(path: Path, overrides: Sequence[str] = ()) -> Infrastruc
         key, equals, value = override.removeprefix(PREFIX).partition("=")
         if not equals:
             raise InputError(f"{override!r} is not an override: write infra.key=value")
-        section, (*parents, last) = raw, key.split(".")
+        section, (*parents, last) = raw, key.split(".", 1 if key.startswith(_WITH_DOTTED_KEYS) else -1)
         for name in parents:
             if not isinstance(section.get(name), dict):
                 section[name] = {}

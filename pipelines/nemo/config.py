@@ -37,6 +37,7 @@ class Config:
 
     def peek(self, key: str, default: Any = None) -> Any:
         """`default` stands for an absent key, and not for null."""
+        self.last_read = key
         try:
             value = OmegaConf.select(self._tree, key, default=_ABSENT, throw_on_missing=True)
             if OmegaConf.is_config(value):
@@ -49,7 +50,6 @@ class Config:
 
     def take(self, key: str, default: Any = None) -> Any:
         self.read.add(key)
-        self.last_read = key
         return self.peek(key, default)
 
     def has(self, key: str) -> bool:

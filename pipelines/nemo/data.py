@@ -10,6 +10,7 @@ from pawl.pipelines.nemo.rewards import NAMES
 
 _PASSED_THROUGH = "{% for message in messages %}{{ message.content }}{% endfor %}"
 _ON_THE_HUB = re.compile(r"hf://datasets/([^/]+/[^/]+)/(?:([^/*]+)/)?[^/]*")
+_OF_A_DATASET = ("dataset_name", "processor", "env_name", "prompt_file", "system_prompt_file", *table.COLUMNS)
 _OWN_REWARD = "write it as a function, and add pawl.environment='{type: python, function: FILE:NAME}'"
 
 
@@ -22,8 +23,10 @@ def translate_data(draft: Draft) -> int:
     )
     train = [_Dataset(draft, key) for key in draft.config.items("data.train")]
     held_out = [_Dataset(draft, key) for key in draft.config.items("data.validation") if wants_validation]
-    draft.leave("the recipe never validates" if not wants_validation else "it is null", "data.validation")
-    draft.leave("no dataset needs them", "data.default", "data.dataset_name", "data.prompt_file")
+    if not wants_validation:
+        draft.leave("the recipe never validates", "data.validation")
+    draft.leave("each dataset has its own, or does not read them", "data.dataset_name", "data.prompt_file")
+    draft.leave("each dataset has its own, or does not read them", *(f"data.default.{x}" for x in _OF_A_DATASET))
     if not train:
         draft.refuse("data.train", "it is required")
     for role, datasets in (("train", train), ("validation", held_out)):
@@ -39,8 +42,18 @@ def translate_data(draft: Draft) -> int:
         _reward(draft, {dataset.get("env_name") for dataset in train + held_out})
     for dataset in train + held_out:
         draft.leave(
-            "this dataset does not read them, or they only name a folder",
-            *(f"{dataset.key}.{x}" for x in ("split_validation_size", "seed", "download_dir", "env_name")),
+            "they name a folder, seed a split that Pawl makes by hash, or are not for this dataset",
+            *(
+                f"{dataset.key}.{x}"
+                for x in (
+                    "split_validation_size",
+                    "seed",
+                    "download_dir",
+                    "env_name",
+                    "prompt_file",
+                    "system_prompt_file",
+                )
+            ),
         )
         if dataset in train and dataset.get("repeat", 1) != 1:
             draft.refuse(f"{dataset.key}.repeat", "raise max_num_epochs instead")
@@ -97,6 +110,11 @@ class _Dataset:
         for theirs, ours in table.COLUMNS.items():
             if (column := self.get(theirs)) and (not is_built_in or ours in source):
                 source[ours] = column
+        if self.kind == "responsedataset" and (draft.has_own_reward or draft.reads_images):
+            del source["transform"]  # The reward or the model may need the other columns.
+        elif self.kind == "responsedataset":
+            keys = {"input_key": source.pop("prompt_key", None), "output_key": source.pop("answer_key", None)}
+            source["options"] = {name: column for name, column in keys.items() if column}
         if self.kind == "arrow_text":
             source["options"] = {
                 "text_key": self.get("text_key", "text"),
@@ -149,11 +167,14 @@ def _template(draft: Draft) -> None:
 
 
 def _reward(draft: Draft, names: set[str | None]) -> None:
-    draft.leave("no dataset uses that environment", "env")
-    draft.take("ALGO.max_rollout_turns")
+    draft.copy({"ALGO.max_rollout_turns": "rollout.episodes.max_turns"})
     name = "nemo_gym" if draft.take("env.should_use_nemo_gym") else next(iter(names), None) or "math"
+    sections = {".".join(key.split(".")[:2]) for key in draft.config.leaves() if key.startswith("env.")}
+    draft.leave("no dataset uses that environment", *sections - {f"env.{name}"})
     if draft.has_own_reward:
-        draft.leave("pawl.environment takes their place", "env")
+        draft.leave("pawl.environment takes their place", *sections)
+        if name == "nemo_gym":
+            draft.differ("env.nemo_gym", "tool calls are read as the model's chat template writes them, with no parser")
     elif len(names) > 1:
         draft.refuse(
             "data.train", "its datasets have several environments: set them with pawl.data.train.N.environment"
@@ -168,7 +189,21 @@ def _reward(draft: Draft, names: set[str | None]) -> None:
             for key, theirs in (("model", "model_name"), ("precision", "precision"))
         }
         draft.set("environment", {"type": "reward_model"} | scorer, "env.reward_model")
-        draft.leave("the reward model shares the trainer's devices, and reads whole samples", "env.reward_model")
+        layout = (
+            "dtensor_cfg",
+            "resources",
+            "batch_size",
+            "max_grad_norm",
+            "max_model_len",
+            "processor",
+            "reward_model_cfg.enabled",
+        )
+        draft.leave(
+            "the reward model shares the trainer's devices, and reads whole samples",
+            *(f"env.reward_model.{x}" for x in layout),
+        )
+        if draft.take("env.reward_model.tokenizer.name", scorer["model"]) != scorer["model"]:
+            draft.refuse("env.reward_model.tokenizer.name", "in Pawl a reward model has its own tokenizer")
         if draft.take("env.reward_model.checkpoint_path"):
             draft.refuse("env.reward_model.checkpoint_path", "export it, and name the folder in model_name")
     elif (rewards := draft.config.peek(f"env.{name}.reward_functions")) and all(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pawl.pipelines.nemo.config import Config
-from pawl.pipelines.nemo.table import WITH_IMAGES
+from pawl.pipelines.nemo.table import DEFAULTS, WITH_IMAGES
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Draft:
     sources: dict[str, str] = field(default_factory=dict)  # NeMo RL's key, by Pawl's.
     unused: dict[str, str] = field(default_factory=dict)  # Why, by NeMo RL's key or section.
     idle: MutableSet[str] = field(default_factory=set)  # Keys that were mapped to one that does nothing.
+    undecided: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
     differences: list[str] = field(default_factory=list)
 
@@ -59,7 +60,7 @@ class Draft:
     def copy(self, rows: Mapping[str, str], theirs: str = "", ours: str = "") -> None:
         """Rows of the table, within these sections."""
         for source, key in rows.items():
-            if (value := self.take(theirs + source)) is not None:
+            if (value := self.take(theirs + source, DEFAULTS.get(source))) is not None:
                 self.set(ours + key, value, theirs + source)
 
     def is_on(self, section: str) -> bool:

@@ -21,8 +21,8 @@ def translate_algorithm(draft: Draft) -> None:
         draft.set("algorithm.divergence.outside", "zero" if draft.take("loss_fn.zero_outside_topk") else "ignore")
     elif draft.algorithm == "xtoken":
         _xtoken(draft)
-    elif draft.algorithm == "rm":
-        draft.take("policy.reward_model_cfg.enabled")
+    if draft.algorithm != "rm" and not draft.config.peek("policy.reward_model_cfg.enabled"):
+        draft.leave("they belong to something that is off", "policy.reward_model_cfg")
 
 
 def _estimator(draft: Draft) -> None:
@@ -84,9 +84,15 @@ def _critic(draft: Draft) -> None:
             draft.refuse(f"value.{name}", f"in Pawl the critic has the policy's, {own}")
     layouts = (f"value.{name}" for name in ("dtensor_cfg", "megatron_cfg", "tokenizer", "reward_model_cfg"))
     draft.leave("the critic has the policy's back end and tokenizer", *layouts)
-    for section in ("value.dtensor_cfg.lora_cfg", "value.megatron_cfg.peft"):
-        if draft.config.peek(f"{section}.enabled"):
-            draft.refuse(f"{section}.enabled", "in Pawl the critic has adapters if the policy has")
+
+    def has_adapters(model: str) -> bool:
+        section = "megatron_cfg.peft" if draft.config.peek(f"{model}.megatron_cfg.enabled") else "dtensor_cfg.lora_cfg"
+        return bool(draft.config.peek(f"{model}.{section}.enabled"))
+
+    if has_adapters("policy") != has_adapters("value"):
+        draft.refusals.append("value: in Pawl the critic has LoRA adapters exactly if the policy has")
+    elif has_adapters("value"):
+        draft.differ("value", "the critic's adapters have the policy's settings")
 
 
 def _policy_loss(draft: Draft) -> None:
@@ -191,7 +197,7 @@ def _teacher(draft: Draft, section: str) -> dict[str, Any]:
     )
     if peek(f"{section}.hf_config_overrides"):
         draft.refuse(f"{section}.hf_config_overrides", "Pawl reads a model's config as it is")
-    draft.leave(_FROZEN, section)
+    draft.leave(_FROZEN, *(f"{section}.{x}" for x in ("megatron_cfg", "generation", "draft")))
     return teacher
 
 

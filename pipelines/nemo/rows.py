@@ -41,3 +41,9 @@ def picture_problems(rows: Iterable[Row], rewards: dict[str, float] | None = Non
         answer = re.sub("</?answer>", "", str(row.get("solution") or row["answer"])).strip()
         problem, images = row["problem"].replace("<image>", "").strip(), row.get("images") or row["image"]
         yield {"prompt": problem, "images": images, "answer": answer} | ({"rewards": rewards} if rewards else {})
+
+
+def responses(rows: Iterable[Row], input_key: str = "input", output_key: str = "output") -> Iterator[Row]:
+    """Only these columns count, or else `messages`, whatever others Pawl would recognise."""
+    for row in rows:
+        yield {"messages": row.get("messages") or [say("user", row[input_key]), say("assistant", str(row[output_key]))]}

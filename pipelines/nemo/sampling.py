@@ -32,6 +32,17 @@ def _engine(draft: Draft) -> None:
         draft.refuse(f"{_GENERATION}backend", reason)
         return
     is_fp8 = name == "vllm" and draft.config.peek(f"{_GENERATION}vllm_cfg.precision") == "fp8"
+    for theirs, own in table.ENGINE_COPIES[name].items():
+        if draft.take(_GENERATION + theirs) not in (
+            None,
+            "auto",
+            "fp8" if is_fp8 else None,
+            draft.config.peek(f"policy.{own}"),
+        ):
+            draft.refuse(_GENERATION + theirs, f"in Pawl the engine has policy.{own}")
+    for key in table.ENGINE_LENGTHS[name]:  # Nothing longer can be sampled.
+        if (length := draft.take(_GENERATION + key)) and length < draft.values.get("model.max_length", length + 1):
+            draft.set("model.max_length", length, _GENERATION + key)
     if name in draft.facts.lacks and not is_fp8:
         draft.differ(
             f"{_GENERATION}backend", f"the built-in engine samples, until you run `pawl engine install {name}`"
@@ -40,7 +51,6 @@ def _engine(draft: Draft) -> None:
     draft.set("rollout.engine.type", name, f"{_GENERATION}backend")
     draft.copy(table.ENGINES[name], _GENERATION, "rollout.engine.")
     if is_fp8:
-        draft.take(f"{_GENERATION}vllm_cfg.precision")
         draft.set("rollout.engine.fp8", {}, f"{_GENERATION}vllm_cfg.precision")
         draft.copy(table.FP8_SAMPLING, _GENERATION, "rollout.engine.")
     widest = draft.values.get("resources.gpus_per_node") or 1

@@ -77,6 +77,14 @@ BY_ALGORITHM: dict[str, dict[str, str]] = {
         "loss_fn.normalize_teacher_by_vocab": "algorithm.scale_by_vocabulary",
     },
 }
+# Of those, the ones whose default in NeMo RL is not Pawl's.
+DEFAULTS = {
+    "ALGO.seed": 42,
+    "policy.precision": "bfloat16",
+    "ppo.ppo_epochs": 4,
+    "dpo.reference_policy_kl_penalty": 0.05,
+    "alpha": 32,
+}
 # Within `policy.dtensor_cfg` or `policy.megatron_cfg`, and within `train`.
 DTENSOR = {
     "tensor_parallel_size": "backend.tensor_parallel",
@@ -120,6 +128,17 @@ FP8_SAMPLING = {
     "vllm_cfg.num_last_layers_in_bf16": "fp8.last_layers",
     "vllm_cfg.quantization_ignored_layer_kws": "fp8.exclude_modules",
 }
+# Within `policy.generation`, what must agree with one of the policy's own keys.
+ENGINE_COPIES = {
+    "vllm": {"vllm_cfg.precision": "precision"},
+    "sglang": {"sglang_cfg.dtype": "precision", "sglang_cfg.model_path": "model_name"},
+    "megatron": {},
+}
+ENGINE_LENGTHS = {
+    "vllm": ("vllm_cfg.max_model_len", "vllm_kwargs.max_model_len"),
+    "sglang": ("sglang_cfg.context_length",),
+    "megatron": ("mcore_generation_config.max_model_len",),
+}
 MEGATRON_LAYERS = {
     "linear_qkv": ["q_proj", "k_proj", "v_proj"],
     "linear_proj": ["o_proj"],
@@ -152,7 +171,7 @@ DATASETS: dict[str, dict[str, Any]] = {
     "clevr-cogent": {"name": "MMInstruction/Clevr_CoGenT_TrainA_70K_Complex", "split": "train", "transform": _PICTURES},
     "geometry3k": {"name": "hiyouga/geometry3k", "split": "train", "transform": _PICTURES},
     # These take their rows from `data_path` or `data_files`.
-    "responsedataset": {},
+    "responsedataset": {"transform": f"{_ROWS}:responses"},
     "openai_format": {},
     "preferencedataset": {},
     "binarypreferencedataset": {},
@@ -189,8 +208,8 @@ PROCESSORS = (
 _OFF = (None, False, 0)
 # By reason: the keys that change the result in a way that Pawl does not have, and the values at which they do not.
 REFUSED: dict[str, dict[str, tuple[Any, ...]]] = {
-    "Pawl has no quantisation-aware training": {"policy.quant_cfg": _OFF, "policy.generation.quant_cfg": _OFF},
-    "Pawl does not train from quantised checkpoints": {"policy.dequantize_base_checkpoint": _OFF},
+    "Pawl has no quantisation-aware training": {"*.quant_cfg": _OFF},
+    "Pawl does not train from quantised checkpoints": {"*.dequantize_base_checkpoint": _OFF},
     "Pawl's FP8 weights are scaled by blocks of 128 x 128": {"policy.generation.vllm_cfg.is_mx": _OFF},
     "Pawl does not calibrate a quantised KV cache": {"policy.generation.vllm_cfg.kv_cache_dtype": (None, "auto")},
     "Pawl has no RADIO vision tower": {"*.radio_force_cpe_eval_mode": _OFF},
@@ -221,8 +240,31 @@ REFUSED: dict[str, dict[str, tuple[Any, ...]]] = {
         "*.megatron_cfg.scale_loss_by_dp_cp_size": _OFF,
     },
     "Pawl computes in float32 or bfloat16": {"*.optimizer.fp16": _OFF},
-    "Pawl's reward models are Bradley-Terry models": {"*.reward_model_type": ("bradley_terry",)},
+    "Pawl's reward models are Bradley-Terry models": {
+        "*.reward_model_type": ("bradley_terry",),
+        "policy.reward_model_cfg.enabled": (True,),
+    },
     "Pawl makes a row's messages from its own columns": {"data.add_system_prompt": _OFF},
+    "it changes what the engine samples from, and Pawl's engines hold the trainer's model as it is": {
+        **{
+            f"policy.generation.{section}.{name}": (None, "auto")
+            for section in ("vllm_kwargs", "sglang_cfg")
+            for name in (
+                *("quantization*", "kv_cache_dtype", "hf_overrides*", "json_model_override_args", "rope*", "revision"),
+                *(
+                    "*generation_config*",
+                    "logits_processors",
+                    "*lora*",
+                    "preferred_sampling_params*",
+                    "model",
+                    "tokenizer",
+                ),
+            )
+        },
+        "policy.generation.vllm_kwargs.dtype": (None, "auto"),
+        "policy.generation.vllm_cfg.logprobs_mode": (None, "processed_logprobs", "raw_logprobs"),
+    },
+    "use policy.megatron_cfg.fp8_cfg or pawl.train.backend.fp8": {"*.automodel_kwargs.*fp8*": _OFF},
     "the routing would be faked": {"*.fake_balanced_gate": _OFF},
 }
 # The same, for what only a mixture of experts has. They are checked once the model is known.
@@ -280,6 +322,11 @@ NO_EFFECT = {
     "Pawl keeps master weights and Adam's state in float32": (
         "*.optimizer.bf16 *.optimizer.params_dtype *.use_precision_aware_optimizer *.kwargs.exp_avg_*dtype "
         "*.kwargs.master_weights *.kwargs.store_param_remainders"
+    ),
+    "a teacher is frozen, and Pawl lays it out its own way": (
+        "teacher*.dtensor_cfg.* teacher*.megatron_cfg.* teacher*.optimizer* teacher*.scheduler* teacher*.generation.* "
+        "teacher*.tokenizer.* teacher*.train_global_batch_size teacher*.max_grad_norm "
+        "teacher*.max_total_sequence_length"
     ),
     "Pawl loads no audio tower": ("*.freeze_audio_tower *.freeze_sound_*"),
     "the model's own config decides this": ("*.moe_router_enable_expert_bias"),

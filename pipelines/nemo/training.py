@@ -6,6 +6,11 @@ from pawl.pipelines.nemo import table
 from pawl.pipelines.nemo.draft import Draft
 
 _ADAMS = ("torch.optim.AdamW", "transformer_engine.pytorch.optimizers.fused_adam.FusedAdam")
+_ARGUMENTS = {
+    "LinearLR": {"start_factor", "end_factor", "total_iters"},
+    "ConstantLR": {"factor", "total_iters"},
+    "CosineAnnealingLR": {"T_max", "eta_min"},
+}
 _OFF = "they belong to something that is off"
 
 
@@ -38,6 +43,8 @@ def translate_training(draft: Draft) -> None:
     _microbatches(draft)
 
     steps, epochs = draft.take("ALGO.max_num_steps", -1), draft.take("ALGO.max_num_epochs", -1)
+    if 0 in (steps, epochs):
+        draft.refuse(f"ALGO.max_num_{'epochs' if steps else 'steps'}", "with 0 nothing would be trained")
     if "algorithm.dynamic_sampling" in draft.values and epochs > 0:
         draft.differ("ALGO.max_num_epochs", "with dynamic sampling only max_num_steps ends the run")
         epochs = -1
@@ -79,6 +86,7 @@ def _megatron_extras(draft: Draft) -> None:
         if has_experts or draft.values.get("train.backend.expert_parallel", 1) > 1:
             draft.set("model.freeze_router", True, f"{section}freeze_moe_router")
         else:
+            draft.undecided.append(f"{section}freeze_moe_router")
             draft.differ(
                 f"{section}freeze_moe_router", "left out unless the model, once opened, proves to have experts"
             )
@@ -155,6 +163,8 @@ def torch_phases(given: Any, lr: float) -> list[dict[str, Any]]:
 
 def _curve(name: str, given: dict[str, Any], lr: float) -> tuple[str, int, float, float]:
     """Its shape, its length, and the factor at its start and after its end."""
+    if unknown := given.keys() - _ARGUMENTS.get(name, given.keys()):
+        raise ValueError(f"Pawl does not translate {name}'s {min(unknown)}")
     if name == "LinearLR":
         return "linear", given.get("total_iters", 5), given.get("start_factor", 1 / 3), given.get("end_factor", 1.0)
     if name == "ConstantLR":

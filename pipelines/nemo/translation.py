@@ -29,6 +29,7 @@ class Translation:
     mapped: list[str]
     no_effect: dict[str, list[str]]  # By reason.
     differences: list[str]  # Where a key is mapped, and yet the result is not quite NeMo RL's.
+    undecided: list[str]  # Keys that matter only for a mixture of experts, where the model was not looked at.
 
     def report(self) -> dict[str, Any]:
         return {"mapped": self.mapped, "no_effect": self.no_effect, "differences": self.differences}
@@ -45,7 +46,7 @@ def translate(
     """Overrides that begin with `pawl.` set Pawl's own keys afterwards. `look` is given the model's name."""
     own = [override.removeprefix(OWN_PREFIX) for override in overrides if override.startswith(OWN_PREFIX)]
     config = Config(path, [override for override in overrides if not override.startswith(OWN_PREFIX)])
-    has_own_reward = any(override.startswith("environment") for override in own)
+    has_own_reward = any(override.startswith(("environment=", "environment.type=")) for override in own)
     draft = Draft(config, _algorithm_of(config), look(str(config.peek("policy.model_name"))), has_own_reward)
     try:
         _fill(draft)
@@ -61,7 +62,11 @@ def translate(
     for key, reason in reasons.items():
         no_effect[reason].append(key)
     return Translation(
-        recipe, no_effect.pop(None, []), {str(x): keys for x, keys in no_effect.items()}, draft.differences
+        recipe,
+        no_effect.pop(None, []),
+        {str(x): keys for x, keys in no_effect.items()},
+        draft.differences,
+        draft.undecided,
     )
 
 
@@ -106,6 +111,7 @@ def _account(draft: Draft) -> list[str]:
             elif not with_experts or draft.facts.has_experts:
                 draft.refuse(key, f"{found[0]}: set it to {found[1][-1]}" if with_experts else found[0])
             else:
+                draft.undecided += [key] * (draft.facts.has_experts is None)
                 draft.leave("they concern only a mixture of experts, with which they are refused", key)
         elif reason := next(
             (x for x, row in table.NO_EFFECT.items() if any(fnmatchcase(key, p) for p in row.split())), None
@@ -168,7 +174,7 @@ def _with_sources(draft: Draft, problem: str) -> str:
     found = [
         theirs
         for ours, theirs in draft.sources.items()
-        if any(f"{x}.".startswith(f"{ours}.") or ours.startswith(f"{x}.") for x in named)
+        if any(f"{x}.".startswith(f"{ours}.") or ours.startswith(f"{x}.") for x in named) and draft.config.has(theirs)
     ]
     if not found and "but there are" in problem:
         found = ["cluster"]

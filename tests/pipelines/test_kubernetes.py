@@ -27,7 +27,7 @@ INFRA = {
     "image": "registry.invalid/pawl:1",
     "storage": {"claim": "shared"},
     "volumes": [{"path": "/data sets", "source": {"nfs": {"server": "nfs.invalid", "path": "/"}}, "read_only": True}],
-    "env": {"NOTE": AWKWARD},
+    "env": {"NOTE": AWKWARD, "HF_HUB_DISABLE_IMPLICIT_TOKEN": False},
     "secrets": {"HF_TOKEN": {"name": "hub", "key": "token"}},
     "node_selector": {"pool": "h100"},
     "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}],
@@ -105,6 +105,8 @@ def test_workers_follow_the_recipe_and_text_and_tokens_stay_out_of_commands(caps
         (["infra.env={URL: 'http://me:pw@host'}"], "looks like a secret"),
         ([f"infra.labels={{a: {TOKEN}}}"], "holds the value of HF_TOKEN"),
         ([f"data.system_prompt={TOKEN}"], "holds the value of HF_TOKEN"),
+        (["data.train=https://me:pw@host.invalid/rows.jsonl"], "URL with a password"),
+        ([STANDING[0], "infra.daemons={policy: {command: [a], port: 1}}"], "cannot be called policy"),
         ([STANDING[1]], "belong to a standing cluster"),
         (["resources.gpus_per_node=auto"], "must ask for a number"),
         ([f"data.train={__file__}"], "neither in the project"),
@@ -134,7 +136,7 @@ def test_a_project_is_not_uploaded_with_a_token_or_too_much_in_it(project):
 )
 def test_the_server_accepts_each_kind_of_job_and_every_pod_in_it(kubectl, project, overrides):
     (project / "blob").write_bytes(os.urandom(690_000))
-    made = kubernetes.check(LARGE, "rollout.endpoint={}", *overrides, name=AWKWARD)
+    made = kubernetes.check(LARGE, "rollout.endpoint.host=0.0.0.0", *overrides, name=AWKWARD)
     assert not kubectl("get", "rayjobs,rayclusters,configmaps", "--selector=pawl/owner", "--output=name")
 
     def templates(value):
@@ -197,6 +199,8 @@ def test_a_standing_cluster_takes_one_job_at_a_time_and_goes_with_its_daemons(ku
     assert present() == ["raycluster.ray.io/lab", "deployment.apps/lab-gym", "service/lab-gym"]
     with pytest.raises(InputError, match="needs 32x8"):
         kubernetes.run("sft-235b-moe-256gpu", *STANDING)
+    with pytest.raises(InputError, match="up with other settings"):
+        kubernetes.cluster_up(LARGE, *STANDING, "infra.image=another")
     kubernetes.run(LARGE, *STANDING, name="first")
     with pytest.raises(InputError, match="first is under way"):
         kubernetes.run(LARGE, *STANDING, name="second")

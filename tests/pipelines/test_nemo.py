@@ -82,6 +82,13 @@ def test_inheritance_interpolation_and_overrides(tmp_path, monkeypatch):
         ("+data.train.prompt_file=absent.txt", "data.train.prompt_file: there is no file"),
         ("policy.model_name=${absent}", "policy.model_name: .*absent"),
         ("policy.train_global_batch_size=3", "policy.train_global_batch_size.*in Pawl's terms, train.batch_size"),
+        ("+env.math.verifier_type=other", "env.math.verifier_type: Pawl does not know"),
+        ("+data.default.wisdom=1", "data.default.wisdom: Pawl does not know"),
+        ("+policy.generation.vllm_kwargs.quantization=fp8", "quantization: it changes what the engine samples from"),
+        ("+policy.generation.vllm_cfg.precision=float16", "precision: in Pawl the engine has policy.precision"),
+        ("+policy.scheduler={name: LinearLR, kwargs: {totl_iters: 3}}", "LinearLR's totl_iters"),
+        ("grpo.max_num_steps=0", "nothing would be trained"),
+        ("grpo.val_period=ten", "grpo.val_period.*wrong kind"),
         ("grpo.max_num_steps=many", "wrong kind"),
         ("+sft.seed=1", "exactly one of the sections"),
     ],
@@ -125,6 +132,20 @@ def test_questionable_choices_are_kept(base):
     assert translation.recipe.data.max_prompt_length == 19
     assert any("overlong_buffer_length" in key for keys in translation.no_effect.values() for key in keys)
     assert any(text.startswith("grpo.use_dynamic_sampling") for text in translation.differences)
+
+
+def test_an_override_of_pawl_s_keeps_the_reward_unless_it_names_another(base):
+    scorer = ["+data.train.env_name=reward_model", "+env.reward_model={model_name: a/b, precision: float32}"]
+    assert translate(base, [*scorer, "pawl.environment.workers=2"]).recipe.environment.model == "a/b"
+    game = translate(base, ["+grpo.max_rollout_turns=50", "pawl.environment={type: episode, episode: 'a.py:B'}"])
+    assert game.recipe.rollout.episodes.max_turns == 50
+    assert translate(base, ["+policy.generation.vllm_cfg.max_model_len=32"]).recipe.model.max_length == 32
+
+
+def test_a_job_is_refused_if_its_model_cannot_decide_a_key_and_is_told_of_differences(base, capsys):
+    command = ["slurm", "run", str(base), "policy.model_name=./absent", "--dry-run"]
+    assert main(command) == 0 and "Unlike NeMo RL, env.math" in capsys.readouterr().err
+    assert main([*command, "+policy.megatron_cfg={enabled: true, freeze_moe_router: true}"]) == 2
 
 
 def test_the_model_and_the_machine_decide_a_few_keys(base):
@@ -222,6 +243,8 @@ def test_rows_of_the_built_in_datasets_take_the_usual_shapes(tmp_path):
         {"text": "ab\ncd"},
         {"text": "e"},
     ]
+    (row,) = shaped("responses", [{"input": "q", "output": 7, "answer": "B", "system": "s"}])
+    assert row == {"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "7"}]}
     weights = {"format": 0.2, "exact_alnum": 0.5, "math_expr": 0.3}
     (row,) = shaped(
         "picture_problems",
@@ -262,6 +285,11 @@ def test_the_first_limit_ends_a_run_and_a_long_prompt_is_dropped(toy, tmp_path):
 def test_the_short_form_of_a_recipe_loads_as_the_same(name):
     recipe = load_recipe(shipped_recipes()[name])
     assert load_recipe(yaml.safe_load(short_text(recipe))) == recipe
+    if recipe.on_policy:  # What a preset switches on stays off.
+        recipe = load_recipe(
+            shipped_recipes()[name], ["algorithm.dynamic_sampling=null", "algorithm.loss.dual_clip=null"]
+        )
+        assert load_recipe(yaml.safe_load(short_text(recipe))) == recipe
 
 
 @pytest.mark.nemo

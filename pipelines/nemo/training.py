@@ -116,6 +116,8 @@ def _optimiser(draft: Draft, model: str, ours: str) -> None:
         _megatron_optimiser(draft, f"{model}.megatron_cfg.", ours)
         return
     section = f"{model}.optimizer"
+    if not draft.config.has(f"{section}.kwargs.lr"):
+        draft.refuse(f"{section}.kwargs.lr", "it is required")
     if (name := draft.take(f"{section}.name", _ADAMS[0])) in _ADAMS:
         for key, default in {
             "lr": 1e-3,

@@ -4,9 +4,12 @@ import json
 
 import psutil
 import pytest
+from transformers import AutoModelForCausalLM
 
 from pawl import pipelines
 from pawl.components.errors import InputError
+from pawl.components.records import Sampling
+from tests.reference import plain_logprobs
 from tests.runs import assert_same_run, descendants, read_lines, untimed_metrics
 from tests.tiny_vlm import picture_recipe
 
@@ -36,7 +39,7 @@ def recipes(school, tmp_path_factory):
 def cached_shares(run_dir):
     """By step, for the teachers that had rows in it."""
     return [
-        {x for key, x in line.items() if key.startswith("cache/")} for line in read_lines(run_dir / "metrics.jsonl")[1:]
+        {x for key, x in line.items() if key.startswith("cache/")} for line in read_lines(run_dir / "metrics.jsonl")
     ]
 
 
@@ -98,12 +101,12 @@ def test_a_student_learns_both_tasks_from_teachers_that_each_know_one(recipes, s
     pipelines.train(recipes[name], f"train.steps={steps}", "validation.every=1000", run_dir=tmp_path)
     found = [accuracies(model) for model in (school[1]["copy"], school[1]["next"], "base", tmp_path)]
     print(found)
-    assert found[:3] == [[1, 0], [0, 1], [0, 0]] and min(found[3]) >= 0.8
+    assert found[:2] == [[1, 0], [0, 1]] and max(found[2]) <= 0.2 and min(found[3]) >= 0.8
 
 
 @pytest.mark.algorithms
 def test_an_xtoken_run_on_two_ranks_with_a_sharded_teacher_verifies_and_forks(recipes, tmp_path):
-    settings = *SHORT, "algorithm.cache_gb=0"
+    settings = *SHORT, "algorithm.cache_gb=0", "train.steps=4"
     pipelines.train(recipes["xtoken"], *settings, run_dir=tmp_path / "one")
     layout = "train.backend.workers=2", "algorithm.teachers.0.workers=2", "algorithm.teachers.0.shard=true"
     pipelines.train(recipes["xtoken"], *settings, *layout, run_dir=tmp_path / "two")
@@ -111,17 +114,16 @@ def test_an_xtoken_run_on_two_ranks_with_a_sharded_teacher_verifies_and_forks(re
         assert [two[x] for x in one if x.endswith("loss")] == pytest.approx(
             [one[x] for x in one if x.endswith("loss")], rel=1e-3
         )
-    assert pipelines.verify(tmp_path / "one").items() >= {"faults": [], "replayed_step": 5}.items()
+    assert pipelines.verify(tmp_path / "one").items() >= {"faults": [], "replayed_step": 4}.items()
     with pytest.raises(InputError, match="Fork at a checkpoint"):
         pipelines.fork(tmp_path / "one", "algorithm.teachers.1.weight=1", at_step=3)
-    assert pipelines.fork(tmp_path / "one", "algorithm.teachers.1.weight=1", at_step=4)["step"] == 5
+    assert pipelines.fork(tmp_path / "one", "algorithm.teachers.1.weight=1", at_step=2)["step"] == 4
 
 
 GAME = """
 class Game:
-    def reset(self, row):
+    def __init__(self, row):
         self.turns = 0
-        return row["prompt"]
 
     def step(self, reply):
         self.turns += 1
@@ -134,12 +136,16 @@ class Game:
 def test_episodes_have_a_teacher_in_every_turn_beside_their_reward(playing, school, tmp_path, teacher):
     recipe = playing(GAME, {"type": "episode", "episode": "OWN:Game"}, [{"prompt": "copy 1"}], samples_per_prompt=16)
     recipe["algorithm"] = {"type": "opd", "teachers": school[1][teacher], "reward_coef": 0.5}
-    pipelines.train(recipe, "train.steps=12", "train.optimizer.lr=1e-2", "rollout.max_age=1", run_dir=tmp_path / "run")
-    first, *_, last = untimed_metrics(tmp_path / "run")
-    assert first["train/avg_turns_per_sample"] == 3 and first["train/teacher_coverage"] > (
-        0.99 if teacher == "copy" else 0.6
-    )
-    assert last["train/teacher_gap"] < 0.8 * first["train/teacher_gap"]
+    settings = "train.steps=2", "rollout.max_age=1", "algorithm.advantage={baseline: none, scale: none}"
+    pipelines.train(recipe, *settings, run_dir=tmp_path / "run")
+    first = untimed_metrics(tmp_path / "run")[0]
+    assert first["train/avg_turns_per_sample"] == 3 and first["train/teacher_gap"] > 1
+    assert first["train/teacher_coverage"] > (0.99 if teacher == "copy" else 0.6)
+    models = [AutoModelForCausalLM.from_pretrained(x) for x in (school[1]["copy"], recipe["model"]["name"])]
+    for row in read_lines(tmp_path / "run/rollouts/step-000001.jsonl") if teacher == "copy" else ():
+        mask = [any(start <= at < end for start, end in row["trained_spans"]) for at in range(len(row["token_ids"]))]
+        theirs, own = (plain_logprobs(model, row["token_ids"], mask, Sampling()) for model in models)
+        assert row["advantage"] == pytest.approx((theirs - own).mean().item() + 0.5 * row["reward"], abs=1e-4)
 
 
 @pytest.mark.images

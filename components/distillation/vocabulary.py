@@ -16,11 +16,6 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _PROBE = "a tokenised 12"
 
 
-def vocabulary_digest(tokenizer: Any) -> str:
-    """Of which id is which token. A chat template has no part in it."""
-    return digest_of(tokenizer.get_vocab())
-
-
 class Vocabulary:
     def __init__(self, tokenizer: Any, name: str) -> None:
         self.tokenizer, self.name = tokenizer, name
@@ -44,7 +39,8 @@ class Vocabulary:
 
     @cached_property
     def digest(self) -> str:
-        return vocabulary_digest(self.tokenizer)
+        """Of which id is which token. A chat template has no part in it."""
+        return digest_of(self.tokenizer.get_vocab())
 
     @cached_property
     def ids(self) -> dict[bytes, int]:

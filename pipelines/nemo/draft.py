@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pawl.pipelines.nemo.config import Config
-from pawl.pipelines.nemo.table import DEFAULTS, WITH_IMAGES
+from pawl.pipelines.nemo.table import DEFAULTS, SWITCHED_OFF, WITH_IMAGES
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Draft:
     def is_on(self, section: str) -> bool:
         """For a section with the key `enabled`. If it is off, its other keys have no effect."""
         if not (enabled := bool(self.take(f"{section}.enabled"))):
-            self.leave("they belong to something that is off", section)
+            self.leave(SWITCHED_OFF, section)
         return enabled
 
     def leave(self, reason: str, *keys: str) -> None:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from pawl.pipelines.nemo import table
 from pawl.pipelines.nemo.draft import Draft
 
 _UNBOUNDED = 1e30
-_FROZEN = "a teacher is frozen, and Pawl lays it out its own way"
 
 
 def translate_algorithm(draft: Draft) -> None:
@@ -22,7 +22,7 @@ def translate_algorithm(draft: Draft) -> None:
     elif draft.algorithm == "xtoken":
         _xtoken(draft)
     if draft.algorithm != "rm" and not draft.config.peek("policy.reward_model_cfg.enabled"):
-        draft.leave("they belong to something that is off", "policy.reward_model_cfg")
+        draft.leave(table.SWITCHED_OFF, "policy.reward_model_cfg")
 
 
 def _estimator(draft: Draft) -> None:
@@ -52,7 +52,7 @@ def _estimator(draft: Draft) -> None:
         bounds = [-_UNBOUNDED if low is None else low, _UNBOUNDED if high is None else high]
         draft.set("algorithm.advantage.clip", bounds, "grpo.advantage_clip_low")
     if name != "opd":
-        draft.leave("they belong to something that is off", "on_policy_distillation")
+        draft.leave(table.SWITCHED_OFF, "on_policy_distillation")
 
 
 def _opd(draft: Draft) -> None:
@@ -155,9 +155,7 @@ def _shaping(draft: Draft) -> None:
     if draft.is_on("ALGO.reward_shaping"):
         _length_penalty(draft)
     if not draft.take("ALGO.use_dynamic_sampling"):
-        draft.leave(
-            "they belong to something that is off", "ALGO.batch_multiplier", "ALGO.dynamic_sampling_max_gen_batches"
-        )
+        draft.leave(table.SWITCHED_OFF, "ALGO.batch_multiplier", "ALGO.dynamic_sampling_max_gen_batches")
         return
     rounds, multiplier = draft.take("ALGO.dynamic_sampling_max_gen_batches", 10), draft.take("ALGO.batch_multiplier", 1)
     settings = {"max_rounds": rounds + 1, "multiplier": multiplier, "shortfall": "stop"}
@@ -197,7 +195,7 @@ def _teacher(draft: Draft, section: str) -> dict[str, Any]:
     )
     if peek(f"{section}.hf_config_overrides"):
         draft.refuse(f"{section}.hf_config_overrides", "Pawl reads a model's config as it is")
-    draft.leave(_FROZEN, *(f"{section}.{x}" for x in ("megatron_cfg", "generation", "draft")))
+    draft.leave(table.FROZEN, *(f"{section}.{x}" for x in ("megatron_cfg", "generation", "draft")))
     return teacher
 
 

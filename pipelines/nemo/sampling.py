@@ -77,7 +77,7 @@ def _running_ahead(draft: Draft) -> None:
         draft.copy({"in_flight_weight_updates": "rollout.in_flight_updates"}, f"{section}.")
         if draft.values.get("rollout.in_flight_updates") and not recomputes:
             draft.differ(f"{section}.in_flight_weight_updates", "the KV cache is made again after each update")
-    draft.leave("they belong to something that is off", section)
+    draft.leave(table.SWITCHED_OFF, section)
     draft.set("rollout.max_age", age, source)
 
 

@@ -5,6 +5,10 @@ In patterns `*` stands for any text. A key that nothing here covers is refused.
 
 from typing import Any
 
+# Reasons for having no effect that depend on other keys too.
+SWITCHED_OFF = "they belong to something that is off"
+FROZEN = "a teacher is frozen, and Pawl lays it out its own way"
+
 # NeMo RL's key, with ALGO for the algorithm's section, and Pawl's.
 COMMON = {
     "ALGO.seed": "seed",
@@ -323,7 +327,7 @@ NO_EFFECT = {
         "*.optimizer.bf16 *.optimizer.params_dtype *.use_precision_aware_optimizer *.kwargs.exp_avg_*dtype "
         "*.kwargs.master_weights *.kwargs.store_param_remainders"
     ),
-    "a teacher is frozen, and Pawl lays it out its own way": (
+    FROZEN: (
         "teacher*.dtensor_cfg.* teacher*.megatron_cfg.* teacher*.optimizer* teacher*.scheduler* teacher*.generation.* "
         "teacher*.tokenizer.* teacher*.train_global_batch_size teacher*.max_grad_norm "
         "teacher*.max_total_sequence_length"
@@ -333,7 +337,7 @@ NO_EFFECT = {
     "they tune the engine, which samples from the same distribution": (
         "policy.generation.*_cfg.* policy.generation.*_kwargs.* policy.generation.mcore_generation_config.*"
     ),
-    "they belong to something that is off": (
+    SWITCHED_OFF: (
         "policy.draft.* policy.quant_* policy.disable_modelopt_layer_spec *.megatron_cfg.mtp_* *.sgd_momentum "
         "reward_penalties.token_ids data.num_prompts_per_dataloader data.custom_dataloader on_policy_distillation "
         "teacher"

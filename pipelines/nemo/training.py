@@ -11,7 +11,6 @@ _ARGUMENTS = {
     "ConstantLR": {"factor", "total_iters"},
     "CosineAnnealingLR": {"T_max", "eta_min"},
 }
-_OFF = "they belong to something that is off"
 
 
 def translate_training(draft: Draft) -> None:
@@ -36,7 +35,7 @@ def translate_training(draft: Draft) -> None:
         _optimiser(draft, "value", "algorithm.critic.")
     limit = draft.take("policy.max_grad_norm")
     if is_megatron:
-        draft.leave(_OFF, "policy.dtensor_cfg")
+        draft.leave(table.SWITCHED_OFF, "policy.dtensor_cfg")
         limit = draft.take(f"{section}optimizer.clip_grad", limit)
         _megatron_extras(draft)
     draft.set("train.max_grad_norm", limit or None, "policy.max_grad_norm")
@@ -106,13 +105,13 @@ def _adapters(draft: Draft, section: str) -> None:
         )
     if draft.take(f"{section}.match_all_linear"):
         draft.set("model.lora.target_modules", [])
-    draft.take(f"{section}.lora_A_init"), draft.take(f"{section}.lora_A_init_method")
+    draft.config.read.update(f"{section}.lora_A_init{end}" for end in ("", "_method"))
     draft.differ(section, "the adapters start as peft's do, with one for each of the model's own linear layers")
 
 
 def _optimiser(draft: Draft, model: str, ours: str) -> None:
     if draft.config.peek(f"{model}.megatron_cfg.enabled"):
-        draft.leave(_OFF, f"{model}.optimizer", f"{model}.scheduler")
+        draft.leave(table.SWITCHED_OFF, f"{model}.optimizer", f"{model}.scheduler")
         _megatron_optimiser(draft, f"{model}.megatron_cfg.", ours)
         return
     section = f"{model}.optimizer"

@@ -286,3 +286,10 @@ def test_the_compose_file_needs_every_password_and_listens_on_loopback():
     services = json.loads(subprocess.run(command, env=needed, capture_output=True, check=True).stdout)["services"]
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", ())} == {"127.0.0.1"}
     assert services["prefect"]["environment"]["PREFECT_SERVER_API_AUTH_STRING"] == "pawl:chosen"
+
+
+def test_serving_with_an_infrastructure_file_adds_a_deployment():
+    from pawl.pipelines.serving import _deployments
+
+    found = {x.flow_name: x.parameters for x in _deployments([LARGE], [], None, "infra.yaml")}
+    assert found["kubernetes"] == {"recipe": LARGE, "overrides": [], "infra": "infra.yaml"}

@@ -232,6 +232,18 @@ def test_microbatches_blocks_and_the_way_of_aligning_change_nothing(opened, monk
     assert loss_and_gradient(nemo, groups[2:3])[0].loss == pytest.approx(loss_and_gradient(inputs, groups[2:3])[0].loss)
 
 
+def test_each_way_of_reading_and_aligning_changes_the_loss(opened, place, tmp_path):
+    """This teacher's tokenizer runs spaces together, and is kept apart from its weights."""
+    lossy = trained_tokenizer("lossy", OTHER_TEMPLATE.replace("said", "{{ verb or 'said' }}"))
+    lossy.save_pretrained(tmp_path / "tokenizer")
+    pipelines.build_projection(place / "student", tmp_path / "tokenizer", tmp_path / "matrix")
+    teacher = {"name": "@foreign", "tokenizer": str(tmp_path / "tokenizer"), "projection": str(tmp_path / "matrix")}
+    ways = [[], ["alignment=nemo"], ["exact_chunks_only=true"], ["teachers.method=gold"]]
+    ways += [["teachers.chat_template=none"], ["teachers.chat_template_kwargs={verb: sat}"]]
+    runs = [opened({"type": "xtoken", "teachers": teacher}, *(f"algorithm.{x}" for x in way)) for way in ways]
+    assert len({loss_and_gradient(x, x.train.examples([3]))[0].loss for x in runs}) == len(ways)
+
+
 def advantages(inputs, groups, student):
     staff, samples = Staff(inputs), []
     for index, x in enumerate(samples_of(staff.teach(groups))):

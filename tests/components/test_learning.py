@@ -91,6 +91,9 @@ TESTED_ELSEWHERE = (
     *("algorithm.dynamic_sampling.", "algorithm.critic.workers", "algorithm.loss.correction.sequence_weight"),
     *("algorithm.critic.optimizer.", "algorithm.critic.schedule.", "train.schedule.phases."),
 )
+# In test_distillation.py, test_teacher_rules.py and the golden cases.
+_OF_TEACHERS = "teachers. divergence. reward_coef ce_coef cache alignment exact_chunks_only balance combine weigh_by"
+TESTED_ELSEWHERE += tuple(f"algorithm.{x}" for x in (*_OF_TEACHERS.split(), "sharpness", "scale_by_vocabulary"))
 
 
 def spelt_out(word):

@@ -13,7 +13,7 @@ from tests.reference import plain_logprobs
 from tests.runs import assert_same_run, descendants, read_lines, untimed_metrics
 from tests.tiny_vlm import picture_recipe
 
-pytestmark = [pytest.mark.distillation, pytest.mark.usefixtures("prefect_server", "cluster")]
+pytestmark = pytest.mark.usefixtures("prefect_server", "cluster")
 SHORT = "train.steps=5", "checkpoint.every=2", "validation.every=3"
 
 
@@ -44,7 +44,11 @@ def cached_shares(run_dir):
 
 
 @pytest.mark.parametrize(
-    "name", ["opd", "xtoken", *(pytest.param(x, marks=pytest.mark.algorithms) for x in ("distillation", "off_policy"))]
+    "name",
+    [
+        *(pytest.param(x, marks=pytest.mark.distillation) for x in ("opd", "xtoken")),
+        *(pytest.param(x, marks=pytest.mark.algorithms) for x in ("distillation", "off_policy")),
+    ],
 )
 def test_killed_teachers_and_trainers_change_no_bit(recipes, tmp_path, name):
     def settings(run):
@@ -68,6 +72,7 @@ def test_killed_teachers_and_trainers_change_no_bit(recipes, tmp_path, name):
         assert last[measure] == pytest.approx(pipelines.evaluate(tmp_path / "whole")[measure], rel=1e-5)
 
 
+@pytest.mark.distillation
 def test_the_second_epoch_and_a_second_student_use_the_cache(recipes, school, tmp_path):
     settings = (
         f"algorithm.cache={tmp_path / 'cache'}",
@@ -81,6 +86,7 @@ def test_the_second_epoch_and_a_second_student_use_the_cache(recipes, school, tm
     assert cached_shares(tmp_path / "second") == [{1}, {1}]
 
 
+@pytest.mark.distillation
 def test_without_a_reward_and_ahead_of_training_a_foreign_teacher_closes_the_gap(recipes, tmp_path):
     settings = "train.steps=16", "rollout.max_age=1", "validation.temperature=1", "validation.samples_per_prompt=4"
     pipelines.train(recipes["across"], *settings, run_dir=tmp_path)

@@ -27,6 +27,10 @@ class Result:
     def seconds(self) -> float:
         return statistics.fmean(step.seconds for step in self.steps)
 
+    @property
+    def stages(self) -> dict[str, float]:
+        return {name: statistics.fmean(step.stages[name] for step in self.steps) for name in self.steps[0].stages}
+
 
 def _quietly(run: Callable[[Path], list[TimedStep]], scratch: Path) -> list[TimedStep]:
     with contextlib.redirect_stdout(sys.stderr):

@@ -1,34 +1,54 @@
 """Steps of `pawl train`, with Prefect, Ray, MLflow and the journal."""
 
+import contextlib
+import json
 import os
 from pathlib import Path
 
-from benchmarks import workload as workload_module
+import psutil
+
 from benchmarks.workload import WARM_UP_STEPS, TimedStep, Workload
 from pawl import pipelines
-from pawl.components.storage.files import write_lines
+from pawl.components.handles import StepFinished
 from pawl.components.storage.run_directory import RunDirectory
 
+_STAGES = {"generate": "generation", "logprob": "policy_and_reference_logprobs", "train": "policy_training"}
 
-def run(workload: Workload, microbatch_tokens: int, scratch: Path) -> list[TimedStep]:
+
+def _side_cpu_seconds() -> float:
+    """So far, of the driver, the servers, Ray's own processes and the graders."""
+    total = 0.0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            if not " ".join(process.cmdline()).startswith(("ray::PawlTrainer", "ray::PawlEngine")):
+                total += sum(process.cpu_times()[:2])
+    return total
+
+
+def run(workload: Workload, scratch: Path) -> list[TimedStep]:
     os.environ["PAWL_HOME"] = str(scratch / "home")
     steps = WARM_UP_STEPS + workload.steps + 1  # The last step saves a checkpoint, which the peer is not asked to do.
-    write_lines(scratch / "prompts.jsonl", ({"prompt": text} for text in workload.prompt_texts(steps)))
-    recipe = {
-        "model": {"name": workload.model, "precision": workload.precision},
-        "data": {"train": scratch / "prompts.jsonl", "shuffle": False},
-        "environment": {"type": "python", "function": f"{workload_module.__file__}:reward"},
-        "algorithm": {"kl_coef": workload.kl_coef},
-        "rollout": {
-            "prompts_per_step": workload.prompts,
-            "samples_per_prompt": workload.samples,
-            "max_new_tokens": workload.new_tokens,
-        },
-        "train": {"steps": steps, "microbatch_tokens": microbatch_tokens, "optimizer": {"lr": workload.lr}},
-        "checkpoint": {"every": steps},
-    }
-    pipelines.train(recipe, run_dir=scratch / "run", listener=print)
+    directory, side = RunDirectory(scratch / "run"), dict[int, float]()
+
+    def listener(event: object) -> None:
+        if isinstance(event, StepFinished):
+            side[event.step] = _side_cpu_seconds()
+
+    pipelines.train(workload.recipe(steps, scratch), run_dir=directory.path, listener=listener)
+    from benchmarks.matrix_work import step_flops
+
+    def flops(step: int) -> float:
+        rows = [json.loads(line) for line in directory.rollouts_file(step, False).read_text().splitlines()]
+        return step_flops(workload.model, [(row["token_ids"], row["prompt_length"]) for row in rows])
+
     return [
-        TimedStep(line["timing/train/total_step_time"], line["train/prompt_tokens"], line["train/generated_tokens"])
-        for line in RunDirectory(scratch / "run").metrics.read()[WARM_UP_STEPS:-1]
+        TimedStep(
+            line["timing/train/total_step_time"],
+            line["train/prompt_tokens"],
+            line["train/generated_tokens"],
+            {stage: line[f"timing/train/{name}"] for stage, name in _STAGES.items()},
+            flops(line["step"]),
+            side[line["step"]] - side[line["step"] - 1],
+        )
+        for line in directory.metrics.read()[WARM_UP_STEPS:-1]
     ]

@@ -2,19 +2,15 @@
 
 import argparse
 import json
+import statistics
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import measure, print_table
-from benchmarks.workload import TimedStep, Workload
+from benchmarks import run_pawl
+from benchmarks.measuring import Result, measure, print_table
+from benchmarks.workload import MODEL, TimedStep, Workload
 from pawl.infra.environment import prepare_environment
-
-
-def _pawl(workload: Workload, microbatch_tokens: int, scratch: Path) -> list[TimedStep]:
-    from benchmarks import run_pawl
-
-    return run_pawl.run(workload, microbatch_tokens, scratch)
 
 
 def _trl(workload: Workload, microbatch: int, options: dict[str, Any], scratch: Path) -> list[TimedStep]:
@@ -25,25 +21,49 @@ def _trl(workload: Workload, microbatch: int, options: dict[str, Any], scratch: 
     return run_trl.run(workload, microbatch, options, scratch)
 
 
+def _compare(workload: Workload, trl_microbatches: list[int], trl_options: dict[str, Any]) -> list[Result]:
+    from benchmarks.matrix_work import matrix_rate
+
+    before, pawl, after = matrix_rate(), measure("Pawl", partial(run_pawl.run, workload)), matrix_rate()
+    peers = [measure(f"TRL, microbatch {x}", partial(_trl, workload, x, trl_options)) for x in trl_microbatches]
+    print(f"\n{workload.shots} worked examples")
+    print_table(pawl, peers)
+    print("Pawl's stages:", ", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in pawl.stages.items()))
+    side = statistics.fmean(step.side_cpu_seconds for step in pawl.steps)
+    print(f"Its processes without a model took {side:.2f} CPU seconds a step.")
+    flops, rate = statistics.fmean(step.matrix_flops for step in pawl.steps), (before + after) / 2
+    print(
+        f"A step needs {flops / 1e12:.2f} TFLOP: {flops / pawl.seconds / rate:.0%} of the CPU's float32 rate, "
+        f"which was {before / 1e9:.0f} GFLOP/s before and {after / 1e9:.0f} after.",
+        flush=True,
+    )
+    return [pawl, *peers]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="GSM8K's train.jsonl")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--shots", type=int, default=0, help="worked examples before each question")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--shots", type=int, nargs="+", default=[0], help="worked examples before each question")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--microbatch-tokens", type=int, default=768, help="Pawl's")
+    parser.add_argument("--microbatch-tokens", type=int, default=Workload.microbatch_tokens, help="Pawl's")
     parser.add_argument("--trl-microbatch", type=int, nargs="*", default=[4, 8], help="sizes to try, in samples")
     parser.add_argument("--trl-options", type=json.loads, default={}, help="more GRPOConfig settings, as JSON")
+    parser.add_argument("--chart", type=Path, help="an SVG or PNG file to draw the results in")
     arguments = parser.parse_args()
     prepare_environment()
-    workload = Workload(arguments.model, arguments.data, arguments.shots, arguments.steps, arguments.precision)
-    pawl = measure("Pawl", partial(_pawl, workload, arguments.microbatch_tokens))
-    peers = [
-        measure(f"TRL, microbatch {size}", partial(_trl, workload, size, arguments.trl_options))
-        for size in arguments.trl_microbatch
-    ]
-    print_table(pawl, peers)
+    settings = {name: vars(arguments)[name] for name in ("model", "data", "steps", "precision", "microbatch_tokens")}
+    results = {
+        f"{shots}-shot GSM8K": _compare(
+            Workload(shots=shots, **settings), arguments.trl_microbatch, arguments.trl_options
+        )
+        for shots in arguments.shots
+    }
+    if arguments.chart:
+        from benchmarks.chart import draw_steps
+
+        draw_steps(results, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,51 @@
+"""What Prefect, Ray, MLflow and the journal add to a step: `python -m benchmarks.overhead gsm8k/train.jsonl`.
+
+`pawl train` and a plain loop over the same components take turns, each in a fresh process.
+"""
+
+import argparse
+import statistics
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from benchmarks import run_pawl
+from benchmarks.measuring import measure
+from benchmarks.workload import MODEL, WARM_UP_STEPS, TimedStep, Workload, shrunken_model
+from pawl.infra.environment import prepare_environment
+
+
+def _plain(workload: Workload, _: Path) -> list[TimedStep]:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from benchmarks.plain_loop import PlainLoop
+
+    tokenizer = AutoTokenizer.from_pretrained(workload.model)
+    module = AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32)
+    loop = PlainLoop(module, workload, tokenizer.decode, (tokenizer.eos_token_id,))
+    return [loop.step(ids) for ids in workload.prompt_ids(WARM_UP_STEPS + workload.steps, tokenizer)][WARM_UP_STEPS:]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="GSM8K's train.jsonl")
+    parser.add_argument("--model", help="default: a tiny random one, as a real one's steps vary by more than is sought")
+    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=2)
+    arguments = parser.parse_args()
+    prepare_environment()
+    systems = {"pawl train": run_pawl.run, "Plain loop": _plain}
+    seconds: dict[str, list[float]] = {name: [] for name in systems}
+    with tempfile.TemporaryDirectory() as folder:
+        workload = Workload(arguments.model or shrunken_model(MODEL, Path(folder)), arguments.data, 0, arguments.steps)
+        for name in [*systems] * arguments.rounds:
+            seconds[name] += [step.seconds for step in measure(name, partial(systems[name], workload)).steps]
+    for name, own in seconds.items():
+        print(f"{name}: {statistics.fmean(own):.2f} s a step ({min(own):.2f} to {max(own):.2f})")
+    whole, plain = map(statistics.fmean, seconds.values())
+    print(f"Orchestration adds {whole - plain:.2f} s a step.")
+
+
+if __name__ == "__main__":
+    main()

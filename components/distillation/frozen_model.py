@@ -14,7 +14,6 @@ from pawl.components.images.sight import Sight
 from pawl.components.losses.top_k import LEAST_LOGPROB, TOP_IDS, TOP_LOGPROBS, with_remainder
 from pawl.components.models.files import ModelFiles
 from pawl.components.models.hardware import choose_dtype, release_cached_memory
-from pawl.components.models.shards import gathered
 from pawl.components.models.token_outputs import predicting_rows, token_outputs
 from pawl.components.packing.microbatches import Packing, model_input
 from pawl.components.packing.plan import pack_samples
@@ -92,6 +91,8 @@ class FrozenModel:
 
     def head(self) -> FrozenHead:
         """A copy on the host."""
+        from pawl.components.models.shards import gathered  # The driver imports this module, and needs no DTensor.
+
         if reason := self._model.slow_reason:
             raise InputError(f"{self._name} cannot teach by xtoken, because {reason}. Type opd takes any teacher.")
         layer = self._model.module.get_output_embeddings()

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from pawl.components.engines.base import Completion, Request, require_whole_version
 from pawl.components.engines.decoding import DecodingEngine
-from pawl.components.engines.narrow_linear import speed_up_narrow_batches
 from pawl.components.engines.plain_decoder import PlainDecoder
 from pawl.components.engines.shared_decoder import SharedDecoder
 from pawl.components.engines.stopping import Decode
 from pawl.components.errors import InputError
+from pawl.components.models.cpu_linear import PackedWeights
 from pawl.components.models.distribution import draw
 from pawl.components.models.hardware import release_cached_memory, return_freed_memory
 from pawl.components.models.language_model import LanguageModel
@@ -45,19 +45,22 @@ class BuiltinEngine(DecodingEngine):
         self._model = model
         self._device = model.device
         self._loaded: set[str] = set()
-        speed_up_narrow_batches(model.module)
+        self._packed = PackedWeights(model.module)
 
     def submit(self, requests: Mapping[Hashable, Request]) -> None:
         super().submit({name: self._with_keys(request) for name, request in requests.items()})
 
     @torch.inference_mode()
     def step(self) -> dict[Hashable, Completion]:
+        if self.is_busy:
+            self._packed.make()
         finished = super().step()
         if self._model.sight:
             self._model.release_images(keeping=self._media(with_running=False))
         return finished
 
     def load_weights(self, bucket: Mapping[str, Tensor]) -> None:
+        self._packed.drop()
         weights = self._model.weights()
         for name, tensor in bucket.items():
             weights[name].copy_(tensor)
@@ -72,6 +75,7 @@ class BuiltinEngine(DecodingEngine):
             self._model.sight.forget(keeping=self._media(with_running=True))
 
     def sleep(self) -> None:
+        self._packed.drop()
         self._model.module.to("cpu")
         release_cached_memory(self._device)
         return_freed_memory()

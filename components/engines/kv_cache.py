@@ -98,10 +98,10 @@ class DecodeAttention:
         own_part = (slice(of_rows.num_slots), slice(None), slice(self._own_width))
         prompt_scores = of_prompts.multiply(query, cache.prompt_keys[prompt_part].mT)
         scores = torch.cat([prompt_scores, of_rows.multiply(query, cache.own_keys[own_part].mT)], -1).float()
-        weights = (rule.capped(scores * rule.scale) + self._bias(rule.window)).softmax(-1).to(value.dtype)
+        weights = rule.capped(scores.mul_(rule.scale)).add_(self._bias(rule.window)).softmax(-1).to(value.dtype)
         on_prompt, on_own = weights.split([self._prompt_width, self._own_width], -1)
         from_prompt = of_prompts.multiply(on_prompt, cache.prompt_values[prompt_part])
-        return (from_prompt + of_rows.multiply(on_own, cache.own_values[own_part])).flatten(1, 2)
+        return of_rows.multiply(on_own, cache.own_values[own_part]).add_(from_prompt).flatten(1, 2)
 
     def _bias(self, window: int | None) -> Tensor:
         if window not in self._biases:

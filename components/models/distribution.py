@@ -1,5 +1,7 @@
 """The distribution over next tokens. Sampler and trainer both get it from here, so that they agree."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -32,6 +34,26 @@ def log_distribution(logits: Tensor, sampling: Sampling, ranks: Ranks = None) ->
     if sampling.top_p < 1:
         logits = logits.masked_fill(logits < _nucleus_floor(logits.detach(), sampling.top_p, ranks), -torch.inf)
     return logits.log_softmax(-1) if ranks is None else logits - _normaliser(logits, ranks)
+
+
+def logprobs_at(logits: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+    """`logits.log_softmax(-1)[rows, tokens]`, whose backward pass makes no further tensor of the logits' size."""
+    return _LogprobsAt.apply(logits, rows, rows * logits.shape[-1] + tokens)
+
+
+class _LogprobsAt(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, rows: Tensor, cells: Tensor) -> Tensor:
+        logprobs = logits.log_softmax(-1)
+        ctx.save_for_backward(logprobs, rows, cells)
+        return logprobs.flatten().index_select(0, cells)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        (gradient,), (logprobs, rows, cells) = gradients, ctx.saved_tensors
+        by_row = gradient.new_zeros(len(logprobs)).index_add_(0, rows, gradient)
+        of_logits = logprobs.exp_().mul_(-by_row[:, None])  # In place, so autograd refuses a second backward pass.
+        return of_logits.flatten().index_add_(0, cells, gradient).view_as(logprobs), None, None
 
 
 def _normaliser(logits: Tensor, ranks: Ranks) -> Tensor:

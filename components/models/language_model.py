@@ -14,10 +14,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from pawl.components.errors import InputError, PawlError, brief
 from pawl.components.images.sight import Sight
 from pawl.components.models.attention import IMPLEMENTATION, Attention
+from pawl.components.models.cpu_linear import speed_up_linear_layers
 from pawl.components.models.distribution import finish_logits
 from pawl.components.models.division import Division, largest
 from pawl.components.models.files import weight_files
-from pawl.components.models.hardware import return_freed_memory
+from pawl.components.models.hardware import on_one_thread, return_freed_memory
 from pawl.components.models.slots import weight_slots
 from pawl.components.models.tree_attention import KeysAndValues, TreeAttention
 from pawl.components.packing.buckets import WIDTH_MULTIPLE, padded_width
@@ -48,10 +49,12 @@ class LanguageModel(torch.nn.Module):
         self.sight: Sight | None = None  # Whoever builds a vision-language model gives it the run's.
         self._config = module.config.get_text_config()
         self.slow_reason = _known_obstacle(module, self._config)
-        if self.device.type != "meta":
+        if self.device.type != "meta":  # One that will be sharded starts there.
+            speed_up_linear_layers(module)
             self.choose_path()
 
     @classmethod
+    @on_one_thread()  # A run's workers all load at once.
     def load(cls, folder: Path, dtype: torch.dtype, device: torch.device, trust_remote_code: bool = False) -> Self:
         module, missing = cls._read(folder, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True)
         for name in cls.require_weights(folder, missing):

@@ -16,6 +16,7 @@ class Opening:
     """Microbatches attend to `layers`, which collect their gradients. `backward` takes those the rest of the way."""
 
     def __init__(self, model: LanguageModel, token_ids: np.ndarray) -> None:
+        self.token_ids = token_ids
         self._computed: list[Tensor] = []
         self.layers: Sequence[KeysAndValues] = []
         if not len(token_ids):

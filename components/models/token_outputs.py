@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from pawl.components.losses.base import LogitReader, ModelOutput
-from pawl.components.models.distribution import log_distribution
+from pawl.components.models.distribution import log_distribution, logprobs_at, tempered
 from pawl.components.models.division import Division, rank_in, size_of, summed
 from pawl.components.records import Sample, Sampling
 
@@ -177,6 +177,10 @@ def _read_logits(
     """This rank's part. The outputs are the sums over the ranks that divide the vocabulary."""
     ranks, columns = division.vocabulary, targets - division.first_token
     own = columns.clamp(0, logits.shape[-1] - 1)
+
+    if ranks is None and not sampling.filters and "entropy" not in wanted:
+        chosen = logprobs_at(tempered(logits, sampling), rows, targets)
+        return {"logprobs": chosen, "unfiltered_logprobs": chosen}
 
     def at_targets(logprobs: Tensor) -> Tensor:
         return logprobs.flatten().index_select(0, rows * logits.shape[-1] + own).masked_fill(own != columns, 0)

@@ -1,13 +1,16 @@
 """What a torch trainer must do because of the other ranks. For one that has the whole model, that is nothing."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from pawl.components.models.language_model import LanguageModel
 from pawl.components.records import Sample
 from pawl.components.trainers.base import Microbatches, Share
+
+if TYPE_CHECKING:
+    from pawl.components.models.language_model import LanguageModel
 
 
 class Team:
@@ -16,7 +19,7 @@ class Team:
     in_lockstep = False  # Whether every pass of one rank, forward or backward, needs one of all the others.
     keeps_weights_on_host = False
 
-    def rounds(self, model: LanguageModel, microbatches: Microbatches) -> Iterator[Sequence[Sample]]:
+    def rounds(self, model: "LanguageModel", microbatches: Microbatches) -> Iterator[Sequence[Sample]]:
         """The microbatches, and then an empty one for each pass that only other ranks need."""
         return iter(microbatches)
 

@@ -54,6 +54,7 @@ class TorchTrainer:
         hidden = _hidden_names(model, body)
         self._optimizers = {role: Optimizer(parts[role], settings.optimizers[role], hidden) for role in parts}
         self._snapshot = Snapshot()
+        self._reference_opening: Opening | None = None  # Its weights never change, so the next step may use it again.
         self.configure(settings)
 
     def configure(self, settings: TrainerSettings) -> None:
@@ -67,7 +68,9 @@ class TorchTrainer:
         is_reference = query.model == "reference"
         model = self._reference if is_reference and self._reference else self._model
         with self._adapter.disabled() if is_reference and self._adapter else nullcontext():
-            opening = self._opening(model, microbatches)
+            opening = self._opening(model, microbatches, self._reference_opening if is_reference else None)
+            if is_reference and not model.sight:  # The keys that stand for images last only for a pass.
+                self._reference_opening = opening
             for samples in self._rounds(model, microbatches, opening):
                 values = self._outputs(model, samples, query.sampling, [query.output], opening)[query.output]
                 parts = np.split(values.cpu().numpy(), np.cumsum([sample.num_trained for sample in samples], dtype=int))
@@ -203,10 +206,12 @@ class TorchTrainer:
             wanted = dtype if isinstance(slot.tensor, Parameter) else None
             yield name, gathered(self._adapter.merged(name) if self._adapter else slot.tensor, wanted)
 
-    def _opening(self, model: LanguageModel, microbatches: Microbatches) -> Opening:
+    def _opening(self, model: LanguageModel, microbatches: Microbatches, earlier: Opening | None = None) -> Opening:
         """Its backward pass would begin inside the layers, where FSDP2 has not gathered their weights."""
         model.release_images()  # Of a pass that failed.
         shared = shared_opening([] if model.slow_reason or self._team.in_lockstep else microbatches, model.keys)
+        if earlier and np.array_equal(earlier.token_ids, shared):
+            return earlier
         with self._autocast():
             return Opening(model, shared)
 

@@ -85,14 +85,33 @@ def test_updates_equal_plain_adamw_under_any_microbatching(build, budget, max_no
     torch.testing.assert_close(weights(trainer), dict(plain.named_parameters()), atol=1e-5, rtol=0)
 
 
+def after_opening(sample, shift=0):
+    columns = {name: np.pad(column, (70, 0)) for name, column in sample.columns.items()}
+    token_ids = np.concatenate([(np.arange(70) + shift) % 31 + 6, sample.token_ids])
+    return replace(sample, token_ids=token_ids, loss_mask=np.pad(sample.loss_mask, (70, 0)), columns=columns)
+
+
+def test_the_reference_keeps_its_opening_until_that_changes(device):
+    plain, reference, rows = tiny_module(), tiny_module().to(device).requires_grad_(False), []
+    policy, settings = LanguageModel(tiny_module().to(device)), TrainerSettings({"policy": ADAM})
+    trainer = TorchTrainer(policy, settings, torch.float32, LanguageModel(reference))
+    reference.get_input_embeddings().register_forward_hook(lambda _, inputs, __: rows.append(inputs[0].numel()))
+    for shift, is_computed in ((0, True), (0, False), (1, True)):
+        samples = [after_opening(sample, shift) for sample in batch()]
+        rows.clear()
+        microbatches = pack_samples(samples, Packing(120))
+        columns = trainer.logprobs(microbatches, LogprobQuery("reference", Sampling()))
+        assert (max(rows) >= 70) == is_computed
+        for sample in samples:
+            expected = plain_logprobs(plain, sample.token_ids, sample.loss_mask, Sampling())
+            np.testing.assert_allclose(columns[sample.id][sample.loss_mask], expected.detach(), atol=1e-4)
+        update(trainer, samples, 120)
+        trainer.logprobs(microbatches, LogprobQuery("policy", Sampling()))
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma2", "gemma3_text", "gpt2", "lfm2"])
 @pytest.mark.parametrize("recompute", [False, True])
 def test_an_opening_that_all_microbatches_share_is_computed_once(family, recompute, device):
-    def after_opening(sample):
-        columns = {name: np.pad(column, (70, 0)) for name, column in sample.columns.items()}
-        token_ids = np.concatenate([np.arange(70) % 31 + 6, sample.token_ids])
-        return replace(sample, token_ids=token_ids, loss_mask=np.pad(sample.loss_mask, (70, 0)), columns=columns)
-
     samples, plain, module, rows = [*map(after_opening, batch())], tiny_module(family), tiny_module(family), []
     trainer = trainer_of(module.to(device), TrainerSettings({"policy": ADAM}, 1.0, recompute), torch.float32)
     module.get_input_embeddings().register_forward_hook(lambda _, inputs, __: rows.append(inputs[0].numel()))

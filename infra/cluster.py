@@ -53,7 +53,6 @@ def ray_node(
         num_cpus=cpus,
         num_gpus=gpus,
         include_dashboard=False,
-        no_monitor=True,
         dashboard_agent_listen_port=0,
     )
     with _keeping_to_itself():
@@ -96,5 +95,6 @@ def _keeping_to_itself() -> Iterator[None]:
         patch.dict(os.environ, variables),
         patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
         patch.object(ray._private.node.Node, "start_api_server", lambda *_, **__: None),
+        patch.object(ray._private.node.Node, "start_monitor", lambda *_, **__: None),  # The autoscaler's.
     ):
         yield

@@ -19,7 +19,7 @@ from pawl.components.storage.run_directory import RunDirectory
 from pawl.infra.stop import Stop
 
 _CANCELLED = "it was cancelled in Prefect"
-_POLL_SECONDS = 2
+_POLL_SECONDS = 5
 _OUTAGE_SECONDS = 1800
 _OPEN = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}
 

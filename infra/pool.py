@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from pawl.components.errors import OutOfMemoryError, PawlError, WorkerLostError
 from pawl.components.relocation import as_variables
 from pawl.components.storage import locks
-from pawl.infra import memory
+from pawl.infra import garbage, memory
 from pawl.infra.environment import NO_TELEMETRY, quieten_imports
 from pawl.infra.stop import Stop
 from pawl.infra.workers import meeting
@@ -38,6 +38,7 @@ class Host:
     """The actor. It holds any worker, so that workers are plain classes that also run without Ray."""
 
     def __init__(self, presence_lock: Path, places: dict[str, Path], working_folder: Path, names_node: bool) -> None:
+        garbage.begin_starting()
         os.environ.update(NO_TELEMETRY | as_variables(places))
         quieten_imports()
         with contextlib.suppress(OSError):  # If the recipe names anything in it, it has been shipped.
@@ -57,6 +58,8 @@ class Host:
             if not self._names_node:
                 raise
             raise type(error)(f"On node {meeting.own_address()}: {error}") from None
+        finally:
+            garbage.end_starting()
 
     def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return self._guarded(method, self._worker, *args, **kwargs)

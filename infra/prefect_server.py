@@ -35,7 +35,8 @@ def local_prefect() -> LocalServer:
             "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_BATCH_SIZE": "500",
             **{f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in _IDLE_SERVICES},
         }
-        command = [sys.executable, "-m", "prefect", "server", "start", "--host", LOOPBACK, "--port", str(port)]
+        start = ["prefect", "server", "start", "--host", LOOPBACK, "--port", str(port)]
+        command = [sys.executable, "-P", "-m", "pawl.infra.garbage", *start]
         return Launch(command, inherited | NO_TELEMETRY | settings)
 
     return LocalServer("Prefect", folder, PREFECT_PORT, "/api/health", launch)

@@ -13,6 +13,7 @@ from pawl.components.recipe.schema import Recipe
 from pawl.components.storage.adoption import adopt
 from pawl.components.storage.run_directory import RunDirectory
 from pawl.infra.environment import prepare_environment
+from pawl.infra.garbage import collecting_seldom
 from pawl.infra.local_server import LocalServer
 from pawl.infra.mirror import Mirror
 from pawl.infra.prefect_server import external_prefect_ui, local_prefect, reporting_to
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _DISK_FULL = "The disk is full. All finished work is kept: free some space and run the same command."
 
 
+@collecting_seldom()
 def launch(
     recipe: Recipe, place: Callable[[Inputs], RunDirectory], listener: Listener, trial_of: int | None = None
 ) -> RunDirectory:

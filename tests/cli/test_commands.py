@@ -23,6 +23,12 @@ def test_help_imports_nothing_heavy():
     assert {"numpy", "torch", "pydantic", "prefect", "ray", "mlflow", "transformers"}.isdisjoint(loaded)
 
 
+def test_the_driver_is_spared_the_imports_that_only_a_model_needs():
+    script = "import sys, pawl.cli.commands, pawl.flows.training_run; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert {"transformers.modeling_utils", "torch._dynamo", "torch.distributed.tensor", "peft"}.isdisjoint(loaded)
+
+
 def test_check_counts_rows_and_tokens(recipe, capsys):
     assert main(["check", recipe, "--json", "seed=3"]) == 0
     result = json.loads(capsys.readouterr().out)

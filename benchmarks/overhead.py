@@ -14,6 +14,8 @@ from benchmarks.measuring import measure
 from benchmarks.workload import MODEL, WARM_UP_STEPS, TimedStep, Workload, shrunken_model
 from pawl.infra.environment import prepare_environment
 
+_SETTLING = 4  # Steps that are left out, in which a new server makes its tables and compiles its queries.
+
 
 def _plain(workload: Workload, _: Path) -> list[TimedStep]:
     import torch
@@ -31,7 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="GSM8K's train.jsonl")
     parser.add_argument("--model", help="default: a tiny random one, as a real one's steps vary by more than is sought")
-    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     prepare_environment()
@@ -40,7 +42,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         workload = Workload(arguments.model or shrunken_model(MODEL, Path(folder)), arguments.data, 0, arguments.steps)
         for name in [*systems] * arguments.rounds:
-            seconds[name] += [step.seconds for step in measure(name, partial(systems[name], workload)).steps]
+            seconds[name] += [
+                step.seconds for step in measure(name, partial(systems[name], workload)).steps[_SETTLING:]
+            ]
     for name, own in seconds.items():
         print(f"{name}: {statistics.fmean(own):.2f} s a step ({min(own):.2f} to {max(own):.2f})")
     whole, plain = map(statistics.fmean, seconds.values())

@@ -56,7 +56,8 @@ def sample_and_grade(inputs: Inputs, device: torch.device) -> Results:
     groups = _annotated(groups, notes)
     if recipe.teachers:
         return _beside_teachers(inputs, groups, device)
-    groups = [group for group in groups if group.prompt.source not in ungraded_datasets(recipe)]
+    ungraded = ungraded_datasets(recipe)
+    groups = [group for group in groups if group.prompt.source not in ungraded]
 
     rewards, count = [[sample.grade.reward for sample in group.samples] for group in groups], spec.samples_per_prompt
     scores = {_place(group): statistics.fmean(own) for group, own in zip(groups, rewards, strict=True)}

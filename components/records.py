@@ -134,6 +134,11 @@ class Group:
         return self.prompt.draw
 
 
+def runs_of(mask: np.ndarray) -> list[list[int]]:
+    """The start and end of each stretch where it is true."""
+    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).tolist()
+
+
 def samples_of(groups: Iterable[Group]) -> list[Sample]:
     return [sample for group in groups for sample in group.samples]
 

@@ -16,6 +16,7 @@ from pawl.components.records import (
     Group,
     Row,
     Sample,
+    runs_of,
     samples_of,
 )
 
@@ -139,8 +140,7 @@ def rollout_row(group: Group, sample: Sample) -> Row:
 def _episode_row(sample: Sample) -> Row:
     if sample.episode is None:
         return {}
-    edges = np.flatnonzero(np.diff(sample.loss_mask, prepend=False, append=False))
-    spans = {"trained_spans": edges.reshape(-1, 2).tolist(), "restarts": [start for start, _ in sample.restarts]}
+    spans = {"trained_spans": runs_of(sample.loss_mask), "restarts": [start for start, _ in sample.restarts]}
     return asdict(sample.episode) | spans
 
 

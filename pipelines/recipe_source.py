@@ -29,8 +29,8 @@ def shipped_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
 
 
-def resolve_recipe(source: RecipeSource, overrides: Sequence[str], looking_at: Looking = "machine") -> Recipe:
-    return resolve(source, overrides, looking_at)[0]
+def resolve_recipe(source: RecipeSource, overrides: Sequence[str]) -> Recipe:
+    return resolve(source, overrides)[0]
 
 
 def resolve(

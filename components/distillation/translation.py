@@ -13,7 +13,7 @@ from pawl.components.distillation.alignment import Chunk, align_by_bytes, ends_f
 from pawl.components.distillation.nemo_alignment import align_like_nemo
 from pawl.components.distillation.vocabulary import Vocabulary
 from pawl.components.models.files import ModelInfo
-from pawl.components.records import Sample
+from pawl.components.records import Sample, runs_of
 
 _MARK = "\ue000"
 
@@ -35,7 +35,7 @@ class Translator:
 
     def translate(self, sample: Sample, histories: Sequence[Conversation] = ()) -> Translation:
         """`histories` lead up to each turn. With them and a chat template, the teacher is prompted in its own way."""
-        turns = [(context, span) for context in sample.contexts() for span in _spans(context.loss_mask)]
+        turns = [(context, slice(*run)) for context in sample.contexts() for run in runs_of(context.loss_mask)]
         is_cut = sample.finish_reason == "length"
         is_known = len(histories) == len(turns) or (is_cut and len(histories) > len(turns))
         passages, chunks, counts = list[Sample](), list[Chunk](), [0, 0]
@@ -126,10 +126,6 @@ def end_of_turn(renderer: Renderer, special: Collection[int]) -> int | None:
     unknown = renderer.tokenizer.unk_token_id
     found = (id for id in renderer.encode(closing) if id in special and id != unknown)
     return next(found, renderer.tokenizer.eos_token_id)
-
-
-def _spans(mask: np.ndarray) -> list[slice]:
-    return [slice(*edges) for edges in np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)]
 
 
 def _as_text(spelt: bytes) -> str:

@@ -20,6 +20,7 @@ from pawl.components.images.store import ImageStore
 from pawl.components.recipe.image_rules import image_keys, vision_model_conflicts
 from pawl.components.recipe.images import ImageSettings, VisionSettings
 from pawl.components.recipe.schema import ModelSettings, Recipe
+from pawl.components.records import runs_of
 
 _PLACE_BITS, _NAME_DIGITS = 19, 11
 
@@ -44,8 +45,7 @@ class Sight:
 
     def locate(self, token_ids: np.ndarray, media: Sequence[str], is_cut: bool = False) -> Iterator[Shown]:
         """Each image in turn. A sequence that `is_cut` may end before its last images."""
-        edges = np.flatnonzero(np.diff(token_ids == self.format.token_id, prepend=False, append=False))
-        runs = [np.arange(start, end) for start, end in edges.reshape(-1, 2) if end - start > 1]
+        runs = [np.arange(start, end) for start, end in runs_of(token_ids == self.format.token_id) if end - start > 1]
         for sha256 in media:
             if is_cut and not runs:
                 return

@@ -27,7 +27,8 @@ def _side_cpu_seconds() -> float:
 
 def run(workload: Workload, scratch: Path) -> list[TimedStep]:
     os.environ["PAWL_HOME"] = str(scratch / "home")
-    steps = WARM_UP_STEPS + workload.steps + 1  # The last step saves a checkpoint, which the peer is not asked to do.
+    # One more step goes first, as a run checks its engine once, in its second. The last step saves a checkpoint.
+    steps = 1 + WARM_UP_STEPS + workload.steps + 1
     directory, side = RunDirectory(scratch / "run"), dict[int, float]()
 
     def listener(event: object) -> None:
@@ -50,5 +51,5 @@ def run(workload: Workload, scratch: Path) -> list[TimedStep]:
             flops(line["step"]),
             side[line["step"]] - side[line["step"] - 1],
         )
-        for line in directory.metrics.read()[WARM_UP_STEPS:-1]
+        for line in directory.metrics.read()[1 + WARM_UP_STEPS : -1]
     ]

@@ -41,10 +41,11 @@ class Workload:
         return [ids[step * self.prompts : (step + 1) * self.prompts] for step in range(steps)]
 
     def recipe(self, steps: int, scratch: Path) -> dict[str, Any]:
-        """Also writes its rows."""
+        """Also writes its rows. The first two steps have the same prompts, so that the timed ones have the peer's."""
         from pawl.components.storage.files import write_lines
 
-        write_lines(scratch / "prompts.jsonl", ({"prompt": text} for text in self.prompt_texts(steps)))
+        texts = self.prompt_texts(steps)
+        write_lines(scratch / "prompts.jsonl", ({"prompt": text} for text in texts[: self.prompts] + texts))
         rollout = {"prompts_per_step": self.prompts, "samples_per_prompt": self.samples}
         return {
             "model": {"name": self.model, "precision": self.precision},

@@ -65,6 +65,11 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
 
 
+def _of_inputs(gradient: Tensor, weight: Tensor) -> Tensor:
+    """Without AVX-512, MKL is the faster at this one."""
+    return _product(gradient, weight.T) if torch.backends.cpu.get_cpu_capability() == "AVX512" else gradient @ weight
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -81,4 +86,4 @@ class _Linear(torch.autograd.Function):
             weight.grad.addmm_(rows.T, inputs.reshape(len(rows), -1))  # Autograd would make a new matrix, and add that.
         elif for_weight:
             of_weight = rows.T @ inputs.reshape(len(rows), -1)
-        return _product(gradient, weight.T) if for_inputs else None, of_weight, rows.sum(0) if for_bias else None
+        return _of_inputs(gradient, weight) if for_inputs else None, of_weight, rows.sum(0) if for_bias else None

@@ -33,9 +33,11 @@ def products(monkeypatch):
 
 
 @on_x86
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("frozen", [None, "0.weight", "2.weight", "2.bias"])
-def test_gradients_add_up_over_passes_and_over_uses_of_one_weight(products, recompute, frozen):
+def test_gradients_add_up_over_passes_and_uses_of_one_weight(products, monkeypatch, capability, recompute, frozen):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)  # One machine has only one.
     torch.manual_seed(0)
     tied = torch.nn.Linear(24, 24, bias=False)
     ours = torch.nn.Sequential(tied, torch.nn.Tanh(), torch.nn.Linear(24, 24), torch.nn.Tanh(), tied)

@@ -17,7 +17,7 @@ def k8s(arguments: Namespace) -> None:
     from pawl.pipelines import kubernetes
 
     action, infra = getattr(arguments, "direction", arguments.action), arguments.infra
-    if action == "status" and (arguments.name or "").startswith("infra.") and "=" in arguments.name:
+    if action == "status" and "=" in (arguments.name or "") and kubernetes.own_overrides([arguments.name]):
         arguments.overrides, arguments.name = [arguments.name, *arguments.overrides], None
     overrides = arguments.overrides
     if action == "status":
@@ -54,7 +54,7 @@ def _submit(arguments: Namespace, is_job: bool) -> None:
         return
     print(f"Submitted {_listed(made)}. See `pawl k8s status`.", flush=True)
     if is_job and arguments.wait:
-        own = (override for override in arguments.overrides if override.startswith("infra."))
+        own = kubernetes.own_overrides(arguments.overrides)
         kubernetes.wait(made[-1]["metadata"]["name"], *own, infra=arguments.infra, listener=ProgressPrinter())
 
 

@@ -213,7 +213,8 @@ class Pools:
         ):
             bundles = [first + offset for first in self.placement.engines for offset in range(width)]
             setup = replace(setup, engine_gpus=self.site.reservation.gpu_ids(bundles))
-        for index in (index for index, teacher in self.teachers.items() if teacher is pool):
+        if kind is TeacherWorker:
+            index = next(index for index, teacher in self.teachers.items() if teacher is pool)
             return pool.start(kind, setup, index, as_ranks=setup.recipe.teachers[index].shard)
         rows = [self._rows] if issubclass(kind, Replica | OfflineTrainerWorker) else []
         return pool.start(kind, setup, *rows, as_ranks=pool in self.learners)

@@ -79,7 +79,7 @@ def retrain(recipe: str, overrides: list[str] | None = None, runs_dir: str = "ru
 
 @flow(name="kubernetes", persist_result=False)
 def on_kubernetes(
-    recipe: str, infra: str = "infra.yaml", overrides: list[str] | None = None, name: str | None = None
+    recipe: str, infra: str = kubernetes.DEFAULT_FILE, overrides: list[str] | None = None, name: str | None = None
 ) -> None:
     """Submit a run to Kubernetes, and wait for its end. Retry joins the job, or continues its run.
 
@@ -91,7 +91,7 @@ def on_kubernetes(
     """
     name, logger = name or _own_folder(Path(), Path(recipe).stem).name, get_run_logger()
     kubernetes.run(recipe, *overrides or (), infra=infra, name=name)
-    own = (override for override in overrides or () if override.startswith("infra."))
+    own = kubernetes.own_overrides(overrides or ())
     kubernetes.wait(name, *own, infra=infra, listener=lambda event: logger.info("%s", event))
 
 

@@ -150,10 +150,15 @@ def cluster_down(*overrides: str, infra: PathText = DEFAULT_FILE) -> list[str]:
     return kubectl.delete("rayclusters,deployments,services,configmaps", f"--selector={OWNER}={name}")
 
 
+def own_overrides(overrides: Sequence[str]) -> list[str]:
+    """Those that are for the infrastructure file."""
+    return [override for override in overrides if override.startswith(PREFIX)]
+
+
 def _open(
     recipe: RecipeSource, overrides: Sequence[str], infra: PathText, listener: Listener
 ) -> tuple[Infrastructure, Recipe]:
-    settings = load_infrastructure(Path(infra), [x for x in overrides if x.startswith(PREFIX)])
+    settings = load_infrastructure(Path(infra), own_overrides(overrides))
     return settings, resolve_for_job(recipe, [x for x in overrides if not x.startswith(PREFIX)], listener)
 
 

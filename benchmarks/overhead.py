@@ -18,15 +18,10 @@ _SETTLING = 4  # Steps that are left out, in which a new server makes its tables
 
 
 def _plain(workload: Workload, _: Path) -> list[TimedStep]:
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from benchmarks.plain_loop import pretrained_loop
 
-    from benchmarks.plain_loop import PlainLoop
-
-    tokenizer = AutoTokenizer.from_pretrained(workload.model)
-    module = AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32)
-    loop = PlainLoop(module, workload, tokenizer.decode, (tokenizer.eos_token_id,))
-    return [loop.step(ids) for ids in workload.prompt_ids(WARM_UP_STEPS + workload.steps, tokenizer)][WARM_UP_STEPS:]
+    loop, prompt_ids = pretrained_loop(workload)
+    return [loop.step(ids) for ids in prompt_ids][WARM_UP_STEPS:]
 
 
 def main() -> None:

@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.workload import TimedStep, Workload, reward
+from benchmarks.workload import WARM_UP_STEPS, TimedStep, Workload, reward
 from pawl.components.algorithm import build_algorithm
 from pawl.components.backends import trainer_settings
 from pawl.components.engines.builtin import BuiltinEngine
@@ -79,3 +80,11 @@ class PlainLoop:
         if self._device.type == "cuda":
             torch.cuda.synchronize()
         self._stages[stage] = time.perf_counter() - began
+
+
+def pretrained_loop(workload: Workload) -> tuple[PlainLoop, list[list[list[int]]]]:
+    """On the workload's model, with the prompts of each step. Those for warming up come first."""
+    tokenizer = AutoTokenizer.from_pretrained(workload.model)
+    module = AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32)
+    loop = PlainLoop(module, workload, tokenizer.decode, (tokenizer.eos_token_id,))
+    return loop, workload.prompt_ids(WARM_UP_STEPS + workload.steps, tokenizer)

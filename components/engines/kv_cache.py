@@ -54,25 +54,32 @@ class _Readers:
     """The tokens that read one slot of a cache get a lane each, and meet it in a single matrix product."""
 
     def __init__(self, slots: np.ndarray, device: torch.device) -> None:
-        lanes = np.tril(slots[:, None] == slots, -1).sum(1)
-        self.num_slots, self._num_lanes = int(slots.max()) + 1, int(lanes.max()) + 1
-        self.slots, self._lanes = (torch.as_tensor(x, device=device) for x in (slots, lanes))
-        # Until a sequence finishes, the tokens usually fill the lanes in order and need not be moved there.
-        cells = slots * self._num_lanes + lanes
-        self._in_order = np.array_equal(cells, np.arange(self.num_slots * self._num_lanes))
+        self._slots, self._lanes = slots, np.tril(slots[:, None] == slots, -1).sum(1)
+        self.num_slots, self._num_lanes = int(slots.max()) + 1, int(self._lanes.max()) + 1
+        self._is_one_each = np.array_equal(slots, np.arange(self.num_slots))
+        self._device = device
+        self._routes: dict[int, tuple[Tensor, Tensor]] = {}  # By the number of key heads. Layers share them.
 
     def multiply(self, per_token: Tensor, per_slot: Tensor) -> Tensor:
         """[token, key head, query head, n] times each token's [key head, n, m], without copying the latter."""
-        if self._in_order and self._num_lanes == 1:
+        if self._is_one_each:
             return per_token @ per_slot
-        _, key_heads, query_heads, width = per_token.shape
-        if self._in_order:
-            grid = per_token.unflatten(0, (self.num_slots, self._num_lanes)).transpose(1, 2)
-        else:
-            grid = per_token.new_zeros(self.num_slots, key_heads, self._num_lanes, query_heads, width)
-            grid[self.slots, :, self._lanes] = per_token
-        product = (grid.flatten(2, 3) @ per_slot).unflatten(2, (self._num_lanes, query_heads))
-        return product.transpose(1, 2).flatten(0, 1) if self._in_order else product[self.slots, :, self._lanes]
+        tokens, key_heads, query_heads, width = per_token.shape
+        to_lanes, to_tokens = self._route(key_heads)
+        grid = per_token.flatten(0, 1).index_select(0, to_lanes).view(self.num_slots, key_heads, -1, width)
+        product = (grid @ per_slot).view(len(to_lanes), -1)
+        return product.index_select(0, to_tokens).view(tokens, key_heads, query_heads, -1)
+
+    def _route(self, key_heads: int) -> tuple[Tensor, Tensor]:
+        """For moving whole rows each way. An empty lane gets the first token's, and its result is never read."""
+        if key_heads not in self._routes:
+            heads = self._slots[:, None] * key_heads + np.arange(key_heads)
+            cells = (heads * self._num_lanes + self._lanes[:, None]).ravel()
+            sources = np.zeros(self.num_slots * key_heads * self._num_lanes, dtype=np.int64)
+            sources[cells] = np.arange(len(cells))
+            to_lanes, to_tokens = (torch.as_tensor(x, device=self._device) for x in (sources, cells))
+            self._routes[key_heads] = to_lanes, to_tokens
+        return self._routes[key_heads]
 
 
 class DecodeAttention:
@@ -85,13 +92,15 @@ class DecodeAttention:
         self._layers, device = iter(layers), layers[0].own_keys.device
         self._of_prompts, self._of_rows = _Readers(slots, device), _Readers(rows, device)
         self._prompt_width, self._own_width = int(lengths.max()), int(ages.max()) + 1
-        self._prompt_lengths, self._ages = (torch.as_tensor(x, device=device) for x in (lengths, ages))
+        self._rows, self._prompt_lengths, self._ages = (
+            torch.as_tensor(x, device=device) for x in (rows, lengths, ages)
+        )
         self._biases: dict[int | None, Tensor] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
         cache, of_prompts, of_rows = next(self._layers), self._of_prompts, self._of_rows
-        cache.own_keys[of_rows.slots, :, self._ages] = key.transpose(0, 1)
-        cache.own_values[of_rows.slots, :, self._ages] = value.transpose(0, 1)
+        cache.own_keys[self._rows, :, self._ages] = key.transpose(0, 1)
+        cache.own_values[self._rows, :, self._ages] = value.transpose(0, 1)
         query = query.transpose(0, 1).unflatten(1, (len(key), -1)).contiguous()  # [token, key head, query head, dim]
 
         prompt_part = (slice(of_prompts.num_slots), slice(None), slice(self._prompt_width))

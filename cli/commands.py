@@ -151,7 +151,9 @@ def ui(arguments: Namespace) -> None:
 def _print_result(run: dict[str, Any]) -> None:
     print()
     if pair := before_and_after(run):
-        print(f"The held-out prompt that gained most: {_shortened(pair[0]['prompt'])}")
+        gained = pair[1]["reward"] > pair[0]["reward"]
+        heading = "The held-out prompt that gained most" if gained else "No held-out prompt gained. One of them"
+        print(f"{heading}: {_shortened(pair[0]['prompt'])}")
         for label, row in zip(("before", "after"), pair, strict=True):
             print(f"  {label:6} (reward {row['reward']:g}): {_shortened(row['completion'])}")
         print()

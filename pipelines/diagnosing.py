@@ -21,7 +21,15 @@ from pawl.components.recipe.engine import EngineSettings
 from pawl.infra.environment import prepare_environment
 
 _LEAST_MEMORY_GB, _LEAST_DISK_GB = 8, 5
-_EXTRAS = {"megatron-core": "megatron", "torchao": "fp8", "boto3": "s3", "wandb": "wandb", "tensorboard": "tensorboard"}
+_EXTRAS = {
+    "megatron-core": "megatron",
+    "torchao": "fp8",
+    "boto3": "s3",
+    "wandb": "wandb",
+    "tensorboard": "tensorboard",
+    "openai": "agents",
+    "reasoning-gym": "reasoning-gym",
+}
 _PROGRAMS = {
     "git": ("projects and versioned data", "sudo apt-get install git"),
     "bwrap": ("the sandbox for code", "sudo apt-get install bubblewrap"),

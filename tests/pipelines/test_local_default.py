@@ -91,3 +91,5 @@ def test_the_terminal_shows_progress_a_sample_and_where_things_are(watched):
     assert re.search(r"step 1/2  reward \d\.\d+ .* left", watched.output)
     for text in ("before (reward", "after  (reward", "runs/recipe/model", "Prefect UI:", "MLflow UI:"):
         assert text in watched.output
+    before, after = map(float, re.findall(r"(?:before|after) +\(reward (\S+)\)", watched.output))
+    assert ("prompt that gained most" in watched.output) == (after > before)

@@ -1,0 +1,25 @@
+"""The commands that the manual shows are commands that Pawl has."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from pawl.cli.main import build_parser
+from pawl.pipelines.recipe_source import shipped_recipes
+
+ROOT = Path(__file__).parents[2]
+COMMANDS = {
+    line
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    for line in re.findall(r"^(?:scripts/)?pawl (.+)", page.read_text(), re.MULTILINE)
+}
+
+
+@pytest.mark.parametrize("line", sorted(COMMANDS))
+def test_a_command_parses_and_names_a_file_or_a_shipped_recipe(line):
+    arguments, rest = build_parser().parse_known_args(shlex.split(line, comments=True))
+    assert all("=" in word and not word.startswith("-") for word in rest)
+    recipe = getattr(arguments, "recipe", None)
+    assert recipe is None or recipe.endswith(".yaml") or recipe in shipped_recipes()

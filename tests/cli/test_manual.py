@@ -11,7 +11,7 @@ from pawl.pipelines.recipe_source import shipped_recipes
 
 ROOT = Path(__file__).parents[2]
 COMMANDS = {
-    line
+    line.partition("&&")[0]
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
     for line in re.findall(r"^(?:scripts/)?pawl (.+)", page.read_text(), re.MULTILINE)
 }

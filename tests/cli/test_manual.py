@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pawl.cli.main import build_parser
+from pawl.cli.main import parse_arguments
 from pawl.pipelines.recipe_source import shipped_recipes
 
 ROOT = Path(__file__).parents[2]
@@ -19,7 +19,9 @@ COMMANDS = {
 
 @pytest.mark.parametrize("line", sorted(COMMANDS))
 def test_a_command_parses_and_names_a_file_or_a_shipped_recipe(line):
-    arguments, rest = build_parser().parse_known_args(shlex.split(line, comments=True))
-    assert all("=" in word and not word.startswith("-") for word in rest)
-    recipe = getattr(arguments, "recipe", None)
+    arguments = parse_arguments(shlex.split(line, comments=True))
+    recipe, overrides = getattr(arguments, "recipe", None), getattr(arguments, "overrides", ())
+    if arguments.command == "serve":  # Its recipes come at the head of its overrides.
+        recipe, *overrides = overrides
+    assert all("=" in word and not word.startswith("-") for word in overrides)
     assert recipe is None or recipe.endswith(".yaml") or recipe in shipped_recipes()

@@ -1,4 +1,4 @@
-"""Steps a minute with a reward whose latency has a long tail, by maximum age: `python -m benchmarks.asynchronous`."""
+"""Measures steps a minute by maximum age, with a reward of long-tailed latency: `python -m benchmarks.asynchronous`."""
 
 import argparse
 import os
@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from pawl.components.handles import StepFinished
-from pawl.infra.environment import prepare_environment
+from pawl.components.core.handles import StepFinished
+from pawl.infra.process.environment import prepare_environment
 
 # A row's delay is its own, so every run meets the same ones.
 _REWARD = """
@@ -45,7 +45,7 @@ def _recipe(folder: Path, steps: int) -> dict[str, Any]:
 
 
 def _run(recipe: dict[str, Any], max_age: int, run_dir: Path) -> tuple[float, float, float]:
-    """Steps a minute from the start of the first, and the mean reward of the first and the last three."""
+    """Return the steps a minute, and the mean reward of the first and the last three steps."""
     from pawl import pipelines
 
     def listener(event: object) -> None:
@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument("--ages", type=int, nargs="+", default=[1, 3], help="to compare with 0")
     arguments = parser.parse_args()
     prepare_environment()
-    from pawl.infra.prefect_server import local_prefect
+    from pawl.infra.services.prefect_server import local_prefect
 
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["PAWL_HOME"] = f"{scratch}/home"

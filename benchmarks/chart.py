@@ -1,4 +1,4 @@
-"""Seconds a step as bars, split by stage where a system reports them."""
+"""Draws the seconds of a step as bars, split by stage where a system reports them."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ _COLOURS = {"generate": "#4c9f70", "logprob": "#e0a030", "train": "#3b6fb6"}
 
 
 def draw_steps(results: Mapping[str, Sequence[Result]], path: Path) -> None:
-    """A panel for each workload. The first of its results is Pawl's."""
+    """Draw a panel for each workload, whose first result must be Pawl's."""
     figure = Figure((8, 0.4 + 1.5 * len(results)), layout="constrained")
     panels = figure.subplots(len(results), squeeze=False, sharex=True)[:, 0]
     for panel, (title, systems) in zip(panels, results.items(), strict=True):

@@ -1,20 +1,15 @@
 """Times a GRPO step on the components alone, with a random model. Needs only torch and transformers."""
 
 import argparse
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.plain_loop import PlainLoop
+from benchmarks.random_model import SHAPES, save_random_model
 from benchmarks.workload import WARM_UP_STEPS, Workload
-
-_DIMENSIONS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-SHAPES = {
-    "tiny": (64, 128, 2, 4, 2, 512),
-    "135m": (576, 1536, 30, 9, 3, 49152),
-    "1.5b": (1536, 8960, 28, 12, 2, 151936),
-}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -30,19 +25,16 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    torch.manual_seed(0)
-    *dimensions, vocab = SHAPES[arguments.shape]
-    shape = dict(zip(_DIMENSIONS, dimensions, strict=True))
-    with torch.device(arguments.device):
-        config = AutoConfig.for_model("llama", vocab_size=vocab, tie_word_embeddings=True, **shape)
-        module = AutoModelForCausalLM.from_config(config)
+    device, vocab = torch.device(arguments.device), SHAPES[arguments.shape][-1]
     names = ("steps", "precision", "prompts", "samples", "new_tokens", "microbatch_tokens")
-    loop = PlainLoop(module, Workload("", "", 0, **{name: vars(arguments)[name] for name in names}))
+    with tempfile.TemporaryDirectory() as scratch:
+        model = str(save_random_model(arguments.shape, Path(scratch), device))
+        loop = PlainLoop(Workload(model, "", 0, **{name: vars(arguments)[name] for name in names}), device)
     size = WARM_UP_STEPS + arguments.steps, arguments.prompts, arguments.prompt_tokens
     steps = [loop.step(rows) for rows in np.random.default_rng(0).integers(vocab, size=size).tolist()][WARM_UP_STEPS:]
 
     means = {stage: np.mean([step.stages[stage] for step in steps]) for stage in steps[0].stages}
-    print(f"{arguments.shape} on {arguments.device} in {loop.dtype}: {sum(means.values()):.2f} s a step")
+    print(f"{arguments.shape} on {arguments.device} in {loop.trainer.model.dtype}: {sum(means.values()):.2f} s a step")
     print(", ".join(f"{stage} {mean:.2f} s" for stage, mean in means.items()))
     error = loop.metrics["token_mult_prob_error"]
     print(f"{steps[-1].trained_tokens} generated tokens, token_mult_prob_error {error:.5f}")

@@ -1,4 +1,4 @@
-"""What each way of distilling gains on word problems, beside SFT: `python -m benchmarks.distillation FOLDER [RUN ...]`.
+"""Compares each kind of distillation with SFT on word problems: `python -m benchmarks.distillation FOLDER [RUN ...]`.
 
 The runs on fixed text all learn from the same answers, which the teacher samples first. It continues where it stopped.
 """
@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from pawl import pipelines
-from pawl.cli.progress import ProgressPrinter
+from pawl.cli.output import ProgressPrinter
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
@@ -16,7 +16,7 @@ ROWS = {"train": 320, "validation": 64}
 
 
 def teacher_text(folder, split):
-    """At temperature 1, without the answers that were cut off."""
+    """Write the teacher's answers at temperature 1, leaving out truncated ones."""
     path = folder / f"{split}.jsonl"
     if not path.exists():
         drawn = folder / f"{split}-samples.jsonl"
@@ -51,13 +51,13 @@ def main(folder, chosen):
     }
     for name in chosen or [*runs, TEACHER, SMOL, GPT2]:
         file = folder / f"{name.rpartition('/')[2]}.json"
-        figures, model = json.loads(file.read_text()) if file.exists() else {}, folder / name if name in runs else name
-        if name in runs and not figures:
+        metrics, model = json.loads(file.read_text()) if file.exists() else {}, folder / name if name in runs else name
+        if name in runs and not metrics:
             pipelines.train(*runs[name], "logging.register=false", run_dir=model, listener=ProgressPrinter())
-        for measure in measures.keys() - figures.keys():
-            figures[measure] = pipelines.evaluate(*measures[measure], model=model)[f"validation/{measure}"]
-            file.write_text(json.dumps(figures))
-        print(name, figures, flush=True)
+        for measure in measures.keys() - metrics.keys():
+            metrics[measure] = pipelines.evaluate(*measures[measure], model=model)[f"validation/{measure}"]
+            file.write_text(json.dumps(metrics))
+        print(name, metrics, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What a step costs the driver, at one batch and at ten times that: `python -m benchmarks.driver`.
+"""Measures the driver's cost of a step at two batch sizes: `python -m benchmarks.driver`.
 
 Each run has a fresh process as its driver. The model is tiny, since the driver's work does not depend on it.
 """
@@ -18,8 +18,8 @@ from typing import Any
 
 import psutil
 
-from pawl.components.handles import StepFinished
-from pawl.infra.environment import prepare_environment
+from pawl.components.core.handles import StepFinished
+from pawl.infra.process.environment import prepare_environment
 
 _SAMPLES_PER_PROMPT = 8
 _ROWS = 20_000
@@ -30,7 +30,7 @@ _IDLE_SECONDS = 10
 
 @dataclass(frozen=True)
 class Reading:
-    """At the end of a step. The processor time is that of all the driver's threads, and of no other process."""
+    """The driver's state at the end of a step. The processor time covers its threads, and no other process."""
 
     cpu_seconds: float
     wall_seconds: float
@@ -59,7 +59,7 @@ def _with_batch(base: dict[str, Any], algorithm: str, rows: int) -> dict[str, An
 
 
 def _drive(recipe: dict[str, Any], run_dir: Path) -> tuple[list[Reading], float]:
-    """Also returns the share of a core that the driver takes while it only waits."""
+    """Run the steps, and also measure the share of a core that an idle driver takes."""
     from pawl import pipelines
 
     def listener(event: object) -> None:
@@ -92,7 +92,7 @@ def main() -> None:
     parser.add_argument("--algorithms", nargs="+", default=["grpo", "sft"], choices=["grpo", "sft"])
     arguments = parser.parse_args()
     prepare_environment()
-    from pawl.infra.prefect_server import local_prefect
+    from pawl.infra.services.prefect_server import local_prefect
 
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["PAWL_HOME"] = f"{scratch}/home"

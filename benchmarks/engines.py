@@ -1,4 +1,4 @@
-"""The built-in engine beside transformers and SGLang: `python -m benchmarks.engines gsm8k/train.jsonl`.
+"""Times the built-in engine beside its peers: `python -m benchmarks.engines gsm8k/train.jsonl`.
 
 They take turns on each batch, so that a change in the machine's speed meets all alike. No sample stops early.
 """
@@ -15,12 +15,12 @@ import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
 from benchmarks.workload import MODEL, WARM_UP_STEPS, Workload
-from pawl.components.backends import build_engine
+from pawl.components.core.hardware import choose_dtype, keep_freed_memory
 from pawl.components.models.files import inspect_model
-from pawl.components.models.hardware import keep_freed_memory
-from pawl.components.records import Prompt, Sampling, samples_of
-from pawl.components.rollout import RolloutSpec, roll_out
-from pawl.pipelines.recipe_source import resolve_recipe
+from pawl.components.records import Prompt, RolloutSpec, Sampling, samples_of
+from pawl.components.rollout.generation import roll_out
+from pawl.components.runs.backends import build_engine
+from pawl.pipelines.launch.recipe_source import resolve_recipe
 
 Sampler = Callable[[Sequence[list[int]]], int]  # From prompts to the number of tokens that it sampled.
 
@@ -41,7 +41,9 @@ def _through_pawl(workload: Workload, engine_type: str, stack: ExitStack) -> Sam
 
 
 def _through_transformers(workload: Workload, batching: dict[str, Any] | None) -> Sampler:
-    model = AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(
+        workload.model, dtype=choose_dtype(workload.precision, torch.device("cpu"))
+    )
     config = GenerationConfig(do_sample=True, top_k=0, max_new_tokens=workload.new_tokens, pad_token_id=0)
     config.eos_token_id, config.num_return_sequences = -1, workload.samples
     model.generation_config = config

@@ -1,4 +1,4 @@
-"""Time and memory at ten times the samples or the rows: `python -m benchmarks.growth gsm8k/train.jsonl`."""
+"""Measures time and memory at ten times the samples or rows: `python -m benchmarks.growth gsm8k/train.jsonl`."""
 
 import argparse
 import tempfile
@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks import run_pawl
 from benchmarks.measuring import measure
 from benchmarks.workload import MODEL, Workload, shrunken_model
-from pawl.infra.environment import prepare_environment
+from pawl.infra.process.environment import prepare_environment
 
 
 def main() -> None:
@@ -29,8 +29,8 @@ def main() -> None:
         for workload in (base, replace(base, prompts=10 * base.prompts), replace(base, rows=10 * base.rows)):
             began = time.perf_counter()
             result = measure("Pawl", partial(run_pawl.run, workload))
-            figures = f"{result.seconds:.1f} | {time.perf_counter() - began:.0f} | {result.peak_gb:.1f} GB"
-            print(f"| {workload.prompts * workload.samples} | {workload.rows:,} | {figures} |", flush=True)
+            metrics = f"{result.seconds:.1f} | {time.perf_counter() - began:.0f} | {result.peak_gb:.1f} GB"
+            print(f"| {workload.prompts * workload.samples} | {workload.rows:,} | {metrics} |", flush=True)
 
 
 if __name__ == "__main__":

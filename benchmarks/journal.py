@@ -1,4 +1,4 @@
-"""What the journal costs a step: `python -m benchmarks.journal RUN_DIR`.
+"""Times a step's reads and writes of the journal: `python -m benchmarks.journal RUN_DIR`.
 
 It makes every read and write of the run's newest journalled step again, on the same disk, in one process.
 """
@@ -10,7 +10,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from pawl.components.handles import PackedBatch
+from pawl.components.core.handles import PackedBatch
 from pawl.components.records import Annotation, samples_of
 from pawl.components.storage.journal import Journal, StepRecord, stage_of
 from pawl.components.storage.run_directory import RunDirectory

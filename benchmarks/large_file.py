@@ -1,4 +1,4 @@
-"""How soon a million-row file gives its first batch, and in how much memory: `python -m benchmarks.large_file`.
+"""Measures the time and memory until a million-row file's first batch: `python -m benchmarks.large_file`.
 
 Each figure is from a new process, which loads the tokenizer before the clock starts.
 """
@@ -18,11 +18,11 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from pawl.infra.environment import prepare_environment
+from pawl.infra.process.environment import prepare_environment
 
 
 def _rows(count: int) -> Iterator[dict[str, str]]:
-    """Sums with a line of working for each coin. About one in ten is longer than 256 tokens."""
+    """Yield sums with a line of working for each coin. About one in ten is longer than 256 tokens."""
     for number in range(count):
         coins = 25 if number % 11 == 0 else 1 + number % 7
         working = "".join(f"One more makes {number + coin + 1}.\n" for coin in range(coins))
@@ -49,9 +49,9 @@ def _write(path: Path, count: int) -> None:
 
 
 def _start(path: Path, model: str) -> str:
-    from pawl.components.inputs import open_inputs
     from pawl.components.models.files import inspect_model
     from pawl.components.recipe.load import load_recipe
+    from pawl.components.runs.inputs import open_inputs
 
     settings = {"model": {"name": model, "max_length": 256}, "data": {"train": str(path)}, "algorithm": {"type": "sft"}}
     recipe = load_recipe(settings)

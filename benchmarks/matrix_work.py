@@ -1,4 +1,4 @@
-"""The matrix products that a GRPO step cannot do without, and how fast this machine does such products."""
+"""Counts the matrix products that a GRPO step needs, and measures this machine's rate for such products."""
 
 import statistics
 import time
@@ -15,7 +15,7 @@ _SIDE = 2048
 
 
 def step_flops(model: str, samples: Sequence[tuple[list[int], int]]) -> float:
-    """For a dense model shaped like Llama, with every shared token once. Samples are ids and their prompt's length."""
+    """Count the FLOPs of a dense Llama, with each shared token once. A sample is its ids and its prompt's length."""
     config = AutoConfig.from_pretrained(model)
     tree = build_tree([np.array(ids[:-1]) for ids, _ in samples])
     predicting = {node for path, (_, prompt) in zip(tree.paths, samples, strict=True) for node in path[prompt - 1 :]}
@@ -26,11 +26,11 @@ def step_flops(model: str, samples: Sequence[tuple[list[int], int]]) -> float:
     return 2.0 * _PASSES * (config.num_hidden_layers * (layer + attention) + head)
 
 
-def matrix_rate(seconds: float = 5) -> float:
-    """Float32 FLOPs a second on large square matrices, by the faster of torch's two libraries for the CPU."""
-    matrix = torch.randn(_SIDE, _SIDE)
+def matrix_rate(dtype: torch.dtype, seconds: float = 5) -> float:
+    """Measure FLOPs a second on large square matrices, by the faster of torch's two libraries for the CPU."""
+    matrix = torch.randn(_SIDE, _SIDE, dtype=dtype)
     products: list[Callable[[], object]] = [lambda: matrix @ matrix]
-    if torch.backends.mkldnn.is_available():
+    if torch.backends.mkldnn.is_available() and dtype == torch.float32:  # bfloat16 goes to oneDNN anyway.
         products.append(lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""))
     times, end = [list[float]() for _ in products], time.perf_counter() + seconds
     while time.perf_counter() < end:

@@ -1,5 +1,6 @@
-"""Running a system in a fresh process, and the table that compares them."""
+"""Runs each system in a fresh process, and prints a table that compares them."""
 
+import argparse
 import contextlib
 import multiprocessing
 import statistics
@@ -15,6 +16,7 @@ import psutil
 from benchmarks.workload import TimedStep
 
 _MEMORY_INTERVAL_SECONDS = 0.5
+_PRECISIONS = ["bfloat16", "float32"]
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,18 @@ def measure(name: str, run: Callable[[Path], list[TimedStep]]) -> Result:
         return Result(name, future.result(), peak / 1e9)
 
 
-def print_table(pawl: Result, peers: list[Result]) -> None:
+def add_precision_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--precision", choices=["auto", *_PRECISIONS], default="auto", help="Pawl's")
+    parser.add_argument(
+        "--trl-precisions",
+        nargs="+",
+        choices=_PRECISIONS,
+        default=_PRECISIONS,
+        help="to try. bfloat16 is autocast, which is slow on a processor that has to emulate it",
+    )
+
+
+def print_table(pawl: Result, peers: list[Result], peers_name: str = "the best of TRL") -> None:
     print("| System | Seconds a step (range) | Prompt tokens | Trained tokens | Peak memory |\n|---|---|---|---|---|")
     for result in (pawl, *peers):
         seconds = [step.seconds for step in result.steps]
@@ -68,4 +81,4 @@ def print_table(pawl: Result, peers: list[Result]) -> None:
         spread = f"{result.seconds:.1f} ({min(seconds):.1f} to {max(seconds):.1f})"
         print(f"| {result.name} | {spread} | {prompt:.0f} | {trained:.0f} | {result.peak_gb:.1f} GB |")
     if peers:
-        print(f"\nPawl is {min(peer.seconds for peer in peers) / pawl.seconds:.2f} times as fast as the best of TRL.")
+        print(f"\nPawl is {min(peer.seconds for peer in peers) / pawl.seconds:.2f} times as fast as {peers_name}.")

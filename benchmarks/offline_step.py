@@ -6,15 +6,15 @@ Every step trains on all the rows, so that both systems do the same work however
 import argparse
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import measure, print_table
+from benchmarks.measuring import add_precision_arguments, measure, print_table
 from benchmarks.workload import WARM_UP_STEPS, TimedStep
-from pawl.infra.environment import prepare_environment
+from pawl.infra.process.environment import prepare_environment
 
 _PAIR_TOKENS = range(104, 113)  # Of a prompt and of each answer, so that TRL has next to no padding.
 _LEARNING_RATE = 1e-6
@@ -50,12 +50,13 @@ def make_rows(algorithm: str, model: str, data: Path, count: int) -> list[dict[s
 
 def _pawl(workload: Workload, microbatch_tokens: int, scratch: Path) -> list[TimedStep]:
     from pawl import pipelines
-    from pawl.components.storage.files import write_lines
+    from pawl.components.core.files import write_lines
     from pawl.components.storage.run_directory import RunDirectory
 
     os.environ["PAWL_HOME"] = str(scratch / "home")
     write_lines(scratch / "rows.jsonl", workload.rows)
-    steps = WARM_UP_STEPS + workload.steps + 1  # The last step saves a checkpoint, which the peer is not asked to do.
+    # One more step goes first, as a run opens its trackers after the first. The last step saves a checkpoint.
+    steps = 1 + WARM_UP_STEPS + workload.steps + 1
     sizes = {"steps": steps, "batch_size": len(workload.rows), "microbatch_tokens": microbatch_tokens}
     recipe = {
         "model": {"name": workload.model, "precision": workload.precision},
@@ -68,7 +69,7 @@ def _pawl(workload: Workload, microbatch_tokens: int, scratch: Path) -> list[Tim
     pipelines.train(recipe, run_dir=scratch / "run", listener=print)
     return [
         TimedStep(x["timing/train/total_step_time"], x["train/total_tokens"] - (n := x["train/global_valid_toks"]), n)
-        for x in RunDirectory(scratch / "run").metrics.read()[WARM_UP_STEPS:-1]
+        for x in RunDirectory(scratch / "run").metrics.read()[1 + WARM_UP_STEPS : -1]
     ]
 
 
@@ -78,7 +79,7 @@ def _trl(workload: Workload, size: int, scratch: Path) -> list[TimedStep]:
     from datasets import Dataset
 
     from benchmarks.run_trl import Clock, best_settings
-    from pawl.components.models.hardware import keep_freed_memory
+    from pawl.components.core.hardware import keep_freed_memory
 
     keep_freed_memory()  # Pawl's workers tune the allocator, so the peer gets the same.
     settings = best_settings(workload.precision, scratch) | {
@@ -112,7 +113,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, default=16)
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
-    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
+    add_precision_arguments(parser)
     parser.add_argument("--microbatch-tokens", type=int, default=1024, help="Pawl's")
     parser.add_argument("--trl-sizes", type=int, nargs="*", help="to try: tokens of a packed row, or pairs at once")
     arguments = parser.parse_args()
@@ -122,7 +123,12 @@ def main() -> None:
     usual = [512, 1024] if arguments.algorithm == "sft" else [2, 4]
     pawl = measure("Pawl", partial(_pawl, workload, arguments.microbatch_tokens))
     sizes = usual if arguments.trl_sizes is None else arguments.trl_sizes
-    print_table(pawl, [measure(f"TRL, size {size}", partial(_trl, workload, size)) for size in sizes])
+    peers = [
+        measure(f"TRL, {precision}, size {size}", partial(_trl, replace(workload, precision=precision), size))
+        for precision in arguments.trl_precisions
+        for size in sizes
+    ]
+    print_table(pawl, peers)
 
 
 if __name__ == "__main__":

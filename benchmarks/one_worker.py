@@ -1,4 +1,4 @@
-"""The stages that one worker does for the whole batch, on made-up rollouts: `python -m benchmarks.one_worker`."""
+"""Times the stages that one worker does for the whole batch: `python -m benchmarks.one_worker`."""
 
 import argparse
 import tempfile
@@ -8,15 +8,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from pawl.components.algorithm import build_algorithm
-from pawl.components.handles import Batch
-from pawl.components.packing.microbatches import Packing
-from pawl.components.packing.plan import lay_out
+from pawl.components.algorithms.base import build_algorithm
+from pawl.components.core.files import write_lines
+from pawl.components.core.handles import Batch
+from pawl.components.metrics.summary import rollout_row, summarise_training
+from pawl.components.packing.microbatches import Packing, lay_out
 from pawl.components.records import REFERENCE_LOGPROBS, SAMPLER_LOGPROBS, Grade, Group, Prompt, Sample, samples_of
-from pawl.components.storage.files import write_lines
 from pawl.components.storage.journal import Journal
-from pawl.components.summary import rollout_row, summarise_training
-from pawl.pipelines.recipe_source import resolve_recipe
+from pawl.pipelines.launch.recipe_source import resolve_recipe
 
 _SAMPLES, _PROMPT_TOKENS, _NEW_TOKENS, _PROMPTS_PER_RANK = 16, 200, 1000, 8
 
@@ -49,7 +48,7 @@ def main() -> None:
             journal.write_annotations("advantage", groups, notes)
 
         def pack() -> None:
-            packing = Packing(recipe.train.microbatch_tokens, shares_opening=False)
+            packing = Packing(recipe.train.microbatch_tokens, computes_prefix_once=False)
             samples = samples_of(journal.read(sampled.extended("advantage")))
             lay_out(samples, algorithm.loss, packing, max(prompts // _PROMPTS_PER_RANK, 1))
 

@@ -1,4 +1,4 @@
-"""Which operations a GRPO step spends its time in: `python -m benchmarks.operations gsm8k/train.jsonl`.
+"""Profiles the operations of a GRPO step: `python -m benchmarks.operations gsm8k/train.jsonl`.
 
 It profiles the components in a plain loop, on the CPU. The profiler's own cost falls under "Python".
 """
@@ -13,10 +13,11 @@ from benchmarks.plain_loop import pretrained_loop
 from benchmarks.workload import MODEL, Workload
 
 _KINDS = {  # The first that matches.
-    "Linear layers": "mkldnn::|::(add)?mm_?$",
-    "Attention": "_attention|::bmm$|::_softmax$",
-    "Softmax over the vocabulary": "log_softmax|::exp_?$|::cumsum$",
-    "Norms, activations, rotary embedding, copies and the optimiser": "aten::",
+    "Linear layers": "mkldnn::_linear|::(add)?mm_?$",
+    "Products in attention": "_attention|::(badd)?bmm_?$",
+    "Softmax, in attention and over the vocabulary": "softmax|::exp_?$|::cumsum$|::amax$",
+    "Copies, fills and packing weights": "::copy_$|::fill_$|::zero_$|::cat$|::index_select$|_reorder_",
+    "Norms, activations, rotary embedding, sums of gradients and the optimiser": "aten::",
 }
 
 

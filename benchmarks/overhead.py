@@ -1,4 +1,4 @@
-"""What Prefect, Ray, MLflow and the journal add to a step: `python -m benchmarks.overhead gsm8k/train.jsonl`.
+"""Times what Prefect, Ray, MLflow and the journal add: `python -m benchmarks.overhead gsm8k/train.jsonl`.
 
 `pawl train` and a plain loop over the same components take turns, each in a fresh process.
 """
@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import run_pawl
 from benchmarks.measuring import measure
 from benchmarks.workload import MODEL, WARM_UP_STEPS, TimedStep, Workload, shrunken_model
-from pawl.infra.environment import prepare_environment
+from pawl.infra.process.environment import prepare_environment
 
 _SETTLING = 4  # Steps that are left out, in which a new server makes its tables and compiles its queries.
 

@@ -1,4 +1,4 @@
-"""Time and peak memory of `pawl projection build` for 130,000 and 150,000 tokens: `python -m benchmarks.projection`.
+"""Measures `pawl projection build` for 130,000 and 150,000 tokens: `python -m benchmarks.projection`.
 
 The tokenizers are byte-level BPEs trained on made-up words. They share few tokens, which is the most work.
 """

@@ -1,4 +1,4 @@
-"""Steps of TRL's GRPOTrainer."""
+"""Times steps of TRL's GRPOTrainer."""
 
 import time
 from itertools import pairwise

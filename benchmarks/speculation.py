@@ -1,4 +1,4 @@
-"""The built-in engine with and without n-gram drafts, on the same requests, in processor time on one thread."""
+"""Times the built-in engine with and without n-gram drafts, on the same requests and one thread."""
 
 import argparse
 import time
@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 import torch
 from transformers import AutoTokenizer
 
+from pawl.components.config.engine import SpeculationSettings
+from pawl.components.core.hardware import choose_dtype, keep_freed_memory
 from pawl.components.engines.base import Engine, Request
-from pawl.components.engines.builtin import BuiltinEngine
+from pawl.components.engines.native.builtin import BuiltinEngine
 from pawl.components.models.files import find_files
-from pawl.components.models.hardware import keep_freed_memory
 from pawl.components.models.language_model import LanguageModel
-from pawl.components.recipe.engine import SpeculationSettings
 from pawl.components.records import Sampling
 
 EDIT = """Rename the variable `total` to `result` in this function, and give the whole function again.
@@ -56,8 +56,9 @@ def main() -> None:
     torch.set_num_threads(1)
     keep_freed_memory()
     folder = find_files(arguments.model, None, "--model", with_weights=True).folder
+    cpu = torch.device("cpu")
     model, tokenizer = (
-        LanguageModel.load(folder, torch.float32, torch.device("cpu")),
+        LanguageModel.load(folder, choose_dtype("auto", cpu), cpu),
         AutoTokenizer.from_pretrained(folder),
     )
     sampling, stops = Sampling(arguments.temperature), frozenset({tokenizer.eos_token_id})

@@ -1,8 +1,8 @@
-"""The work that every system is given, and what each reports of it."""
+"""The workload that every system is given, and the result that each reports."""
 
 import json
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ class Workload:
     data: str  # GSM8K's train.jsonl.
     shots: int
     steps: int  # Timed ones.
-    precision: str = "float32"
+    precision: str = "auto"
     prompts: int = 4
     samples: int = 8
     new_tokens: int = 64
@@ -24,9 +24,10 @@ class Workload:
     lr: float = 1e-6
     microbatch_tokens: int = 1024  # Pawl's.
     rows: int = 0  # In the training file, if more than the steps need.
+    opens_zero_shot: bool = False  # Whether the first step of `recipe` has bare questions, to make it short.
 
     def prompt_texts(self, steps: int) -> list[str]:
-        """The file's first questions, after the same worked examples from its end."""
+        """Return the file's first questions, each after the same worked examples from its end."""
         rows = [json.loads(line) for line in Path(self.data).read_text().splitlines()]
         examples = "".join(
             f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in rows[len(rows) - self.shots :]
@@ -35,17 +36,18 @@ class Workload:
         return [f"{examples}Question: {question}\nAnswer:" if examples else question for question in questions]
 
     def prompt_ids(self, steps: int, tokenizer: Any) -> list[list[list[int]]]:
-        """By step."""
+        """Return the token ids of each step's prompts."""
         chats = [[{"role": "user", "content": text}] for text in self.prompt_texts(steps)]
         ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
         return [ids[step * self.prompts : (step + 1) * self.prompts] for step in range(steps)]
 
     def recipe(self, steps: int, scratch: Path) -> dict[str, Any]:
-        """Also writes its rows. The first two steps have the same prompts, so that the timed ones have the peer's."""
-        from pawl.components.storage.files import write_lines
+        """Write the rows and return the recipe. Its first two steps share prompts, so the timed ones match TRL's."""
+        from pawl.components.core.files import write_lines
 
         texts = self.prompt_texts(steps)
-        write_lines(scratch / "prompts.jsonl", ({"prompt": text} for text in texts[: self.prompts] + texts))
+        opening = replace(self, shots=0).prompt_texts(1) if self.opens_zero_shot else texts
+        write_lines(scratch / "prompts.jsonl", ({"prompt": text} for text in opening[: self.prompts] + texts))
         rollout = {"prompts_per_step": self.prompts, "samples_per_prompt": self.samples}
         return {
             "model": {"name": self.model, "precision": self.precision},
@@ -69,12 +71,12 @@ class TimedStep:
 
 
 def reward(prompt: str, completion: str, row: dict[str, Any]) -> float:
-    """Free to compute, and different within every group, so that no sample's backward pass can be skipped."""
+    """Return a cheap reward that differs within every group, so that no sample's backward pass can be skipped."""
     return zlib.crc32(completion.encode()) / 2**32
 
 
 def shrunken_model(name: str, folder: Path) -> str:
-    """Random weights in two narrow layers with that model's tokenizer, so that a step is little but its overhead."""
+    """Save two narrow random layers with the model's tokenizer, so that a step is little but overhead."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 

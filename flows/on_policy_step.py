@@ -1,41 +1,35 @@
-"""The one on-policy step. Algorithms differ in the parts that the tasks are given, not in this flow."""
+"""One step of every on-policy algorithm. Algorithms differ in their estimator and loss, not in this flow."""
 
-from pawl.components.handles import Batch, Progress, RunHandle
+from pawl.components.core.handles import Batch, Progress, RunHandle
 from pawl.flows.run_flow import run_flow
-from pawl.infra.session import Session
-from pawl.tasks.advantage import advantage
-from pawl.tasks.checkpoint import checkpoint
-from pawl.tasks.generate import generate
-from pawl.tasks.logprob import logprob
-from pawl.tasks.pack import pack
-from pawl.tasks.report import report
-from pawl.tasks.score import score
-from pawl.tasks.select import select
-from pawl.tasks.sync_weights import sync_weights
-from pawl.tasks.train import train
-from pawl.tasks.validate import validate
+from pawl.infra.driver.session import Session
+from pawl.tasks.lifecycle import checkpoint, report
+from pawl.tasks.sampling import generate, score, select, sync_weights
+from pawl.tasks.training import advantage, logprob, pack, train
+from pawl.tasks.validation import validate
 
 
 @run_flow("on-policy-step", "step-{step}")
 def on_policy_step(run: RunHandle, step: int, progress: Progress) -> Progress:
-    session = Session.of(run)
+    context = Session.of(run).context
 
-    if replayed := session.journal.trained(step):  # A trained step is immutable: no sampling, no grading.
-        batch = replayed.trained.batch
+    if record := context.journal.trained(step):  # A step that was trained before a restart keeps its batch.
+        batch = record.trained.batch
     else:
-        batch = _graded_samples(run, sync_weights(run, progress))
+        batch = _sample_and_score(run, sync_weights(run, progress))
         batch = logprob(run, batch)
         batch = advantage(run, batch)
     trained = train(run, pack(run, batch))
     progress = checkpoint(run, trained)
 
-    validation = validate(run, sync_weights(run, progress)) if session.validates(step) else {}
+    validation = validate(run, sync_weights(run, progress)) if context.validates(step) else {}
     report(run, progress, trained, validation)
     return progress
 
 
-def _graded_samples(run: RunHandle, progress: Progress) -> Batch:
-    algorithm, rounds = Session.of(run).recipe.on_policy, [score(run, generate(run, progress))]
+def _sample_and_score(run: RunHandle, progress: Progress) -> Batch:
+    """Sample and grade one round of prompts. With dynamic sampling, add rounds until `select` has enough groups."""
+    algorithm, rounds = Session.of(run).context.recipe.on_policy, [score(run, generate(run, progress))]
     if algorithm is None or algorithm.dynamic_sampling is None:
         return rounds[0]
     while (batch := select(run, rounds)) is None:

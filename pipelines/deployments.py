@@ -1,4 +1,4 @@
-"""The flows that `pawl serve` serves and `prefect.yaml` deploys. Retry runs one from the top, which continues it."""
+"""The flows that `pawl serve` serves and `prefect.yaml` deploys. Prefect's Retry continues a flow's run."""
 
 import re
 from collections.abc import Callable
@@ -7,13 +7,14 @@ from typing import Any
 
 from prefect import flow, get_run_logger
 from prefect.runtime import flow_run
-from prefect.states import Cancelled, Completed, State
+from prefect.states import Cancelled, Completed, Failed, State
 
 from pawl import pipelines
+from pawl.components.core.handles import Listener, Stage, StepFinished
 from pawl.components.errors import RunStoppedError
-from pawl.components.handles import Listener, Stage, StepFinished
-from pawl.pipelines import kubernetes, promoting
-from pawl.pipelines.recipe_source import resolve_recipe
+from pawl.pipelines import kubernetes
+from pawl.pipelines.commands import promoting
+from pawl.pipelines.launch.recipe_source import resolve_recipe
 from pawl.tasks.stage import stage as task
 
 
@@ -23,24 +24,24 @@ def train(recipe: str, overrides: list[str] | None = None, run_dir: str | None =
 
     Args:
         recipe: A YAML file, or a shipped recipe.
-        overrides: Such as train.steps=20.
-        run_dir: Where the run keeps everything. Unset: a new folder under runs/.
+        overrides: Recipe overrides, such as train.steps=20.
+        run_dir: The run directory. Default: a new folder under runs/.
     """
-    folder = run_dir or _own_folder(Path("runs"), Path(recipe).stem)
+    folder = run_dir or _flow_run_folder(Path("runs"), Path(recipe).stem)
     return _outcome(lambda log: pipelines.train(recipe, *overrides or (), run_dir=folder, listener=log))
 
 
 @flow(name="rerun", persist_result=False)
 def rerun(run_dir: str, step: int, stage: Stage = "generate", overrides: list[str] | None = None) -> State:
-    """Do a step again from one of its stages, and go on. A step that was trained on is forked.
+    """Redo a step from one of its stages, and continue. If the step was already trained on, the run is forked.
 
     Args:
         run_dir: The run's directory.
-        step: The step to do again.
-        stage: The first stage to do again. Those before it are reused.
-        overrides: Such as environment.function=mended.py:score.
+        step: The step to redo.
+        stage: The first stage to redo. The results of earlier stages are reused.
+        overrides: Recipe overrides, such as environment.function=fixed.py:score.
     """
-    folder = _own_folder(Path(run_dir).parent, Path(run_dir).name)
+    folder = _flow_run_folder(Path(run_dir).parent, Path(run_dir).name)
     request = str(flow_run.id)
     return _outcome(
         lambda log: pipelines.rerun(
@@ -55,8 +56,8 @@ def retrain(recipe: str, overrides: list[str] | None = None, runs_dir: str = "ru
 
     Args:
         recipe: A YAML file, or a shipped recipe. It needs data.validation.
-        overrides: Such as train.steps=20.
-        runs_dir: Where each version of the data gets its run directory.
+        overrides: Recipe overrides, such as train.steps=20.
+        runs_dir: The folder in which each version of the data gets a run directory.
     """
     settings = list(overrides or ())
     if resolve_recipe(recipe, settings).logging.model_name is None:
@@ -67,14 +68,16 @@ def retrain(recipe: str, overrides: list[str] | None = None, runs_dir: str = "ru
     run_dir = task(promoting.run_dir_for_the_data)(resolved, Path(runs_dir))
     if promoting.is_decided(run_dir):
         return Completed(name="Unchanged", message=f"The data is that of {run_dir}.")
-    trained = _outcome(lambda log: pipelines.train(recipe, *settings, run_dir=run_dir, listener=log))
-    if not trained.is_completed():
-        return trained
+    if not promoting.was_compared(run_dir):  # Training would refuse a reward that was fixed for the comparison.
+        trained = _outcome(lambda log: pipelines.train(recipe, *settings, run_dir=run_dir, listener=log))
+        if not trained.is_completed():
+            return trained
     comparison = task(promoting.compare)(recipe, settings, run_dir)
     task(promoting.decide)(resolved, run_dir, comparison)
-    current = f"version {comparison.current_version}" if comparison.current_version else "the base model"
-    message = f"{run_dir} scores {comparison.candidate:.4g}, and {current} {comparison.current:.4g}."
-    return Completed(name="Promoted" if comparison.is_better else "NotPromoted", message=message)
+    if comparison.verdict.outcome == "undecided":
+        return Failed(name="Undecided", message=comparison.describe(run_dir))
+    name = "Promoted" if comparison.verdict.outcome == "better" else "NotPromoted"
+    return Completed(name=name, message=comparison.describe(run_dir))
 
 
 @flow(name="kubernetes", persist_result=False)
@@ -86,21 +89,22 @@ def on_kubernetes(
     Args:
         recipe: A YAML file, or a shipped recipe.
         infra: The infrastructure file.
-        overrides: Such as train.steps=20 or infra.queue.name=research.
-        name: Of the job and its run directory. Unset: a new one.
+        overrides: Recipe overrides, such as train.steps=20 or infra.queue.name=research.
+        name: The name of the job and its run directory. Default: a new name.
     """
-    name, logger = name or _own_folder(Path(), Path(recipe).stem).name, get_run_logger()
+    name, logger = name or _flow_run_folder(Path(), Path(recipe).stem).name, get_run_logger()
     kubernetes.run(recipe, *overrides or (), infra=infra, name=name)
-    own = kubernetes.own_overrides(overrides or ())
-    kubernetes.wait(name, *own, infra=infra, listener=lambda event: logger.info("%s", event))
+    settings = kubernetes.infra_overrides(overrides or ())
+    kubernetes.wait(name, *settings, infra=infra, listener=lambda event: logger.info("%s", event))
 
 
-def _own_folder(parent: Path, stem: str) -> Path:
-    """By the flow run's id, which Retry keeps."""
+def _flow_run_folder(parent: Path, stem: str) -> Path:
+    """Return a folder named after the flow run's id, which Retry keeps."""
     return parent / f"{re.sub('[{}]', '', stem)}-{str(flow_run.id)[-8:]}"
 
 
 def _outcome(work: Callable[[Listener], dict[str, Any]]) -> State:
+    """Call `work` with a listener that logs its notes to Prefect, and return the flow's final state."""
     logger = get_run_logger()
 
     def log(event: str | StepFinished) -> None:

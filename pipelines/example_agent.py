@@ -8,7 +8,7 @@ from openai.types.chat import ChatCompletionMessageParam
 
 
 def run(row: dict[str, Any]) -> float:
-    """The model gets a second try at a sum, for half the reward."""
+    """Ask the model the row's question. A right answer earns 1 at the first try, and 0.5 at the second."""
     client = OpenAI()
     messages: list[ChatCompletionMessageParam] = [
         {"role": "system", "content": "Answer in one short sentence."},

@@ -1,4 +1,4 @@
-"""What a RayJob runs on its head: `python -m pawl.pipelines.kubernetes_entry FOLDER DIGEST`."""
+"""The program that a RayJob runs on its head: `python -m pawl.pipelines.kubernetes_entry FOLDER DIGEST`."""
 
 import contextlib
 import hashlib
@@ -13,27 +13,30 @@ from pathlib import Path
 
 import yaml
 
+from pawl.components.core.files import replacing_folder
 from pawl.components.errors import PawlError
-from pawl.components.storage.files import replacing_folder
-from pawl.infra.kubernetes.manifests import CODE_FILE, JOB_FILE, Job
+from pawl.infra.process.entry_points import EntryPoint
+from pawl.infra.schedulers.kubernetes.manifests import CODE_FILE, JOB_FILE, Job
 
 _MOUNT_SECONDS = 300  # On a standing cluster the kubelet takes a minute or two to show a changed ConfigMap.
 
 
 def prepare(folder: Path, digest: str) -> list[str]:
-    """Goes to the project, unpacked where every node sees it. Returns the command that starts or continues the run."""
+    """Unpack the project where every node sees it, change to it, and return the command that trains the run."""
     job = _mounted(folder, digest)
     project = Path(job.description["project"])
     if job.code and not project.is_dir():
         with replacing_folder(project) as draft, tarfile.open(fileobj=io.BytesIO(job.code)) as archive:
             archive.extractall(draft, filter="data")
     os.chdir(project)
+    os.environ.update(job.description.get("variables", {}))
     with tempfile.NamedTemporaryFile("w", suffix=".yaml", delete=False, dir=tempfile.mkdtemp()) as recipe:
         yaml.safe_dump(job.description["recipe"], recipe)
-    return [sys.executable, "-P", "-m", "pawl.cli", "train", recipe.name, "--run-dir", job.description["run_dir"]]
+    return EntryPoint.CLI.command("train", recipe.name, "--run-dir", job.description["run_dir"])
 
 
 def _mounted(folder: Path, digest: str) -> Job:
+    """Wait until the mounted ConfigMap holds the job that has this digest, and return that job."""
     deadline = time.monotonic() + _MOUNT_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(OSError, ValueError):

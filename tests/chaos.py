@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from pawl.components.storage.run_directory import RunDirectory
-from pawl.infra.environment import prepare_environment
+from pawl.infra.process.environment import prepare_environment
 from tests.runs import PAWL, assert_same_run, descendants, finished_stages, is_alive, write_recipe
 from tests.tiny import toy_recipe
 
@@ -28,13 +28,13 @@ SIGNS = {
     "engine": "ray::PawlEngine",
     "grader": "ray::PawlGrader",
     "grading process": "grader_process",
-    "Prefect server": "prefect server start",  # Or its supervisor, which takes it along.
+    "Prefect server": "pawl.infra.services.prefect_app",  # Or its supervisor, which takes it along.
 }
 VICTIMS = ("driver", *SIGNS, "all", "trainer, mid-save", "all, mid-save")
 SETTINGS = ("train.batch_size=16", "algorithm.kl_coef=0.1", "validation.every=4", "checkpoint.every=10")
 SETTINGS += ("checkpoint.keep=2", "checkpoint.keep_best=1", "health.flat_reward_steps=null", "train.optimizer.lr=3e-4")
 MODEL = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}  # Large enough to be caught saving.
-HASTY_SHARE = 0.2  # Of kills that do not wait for the recovery from the one before.
+HASTY_FRACTION = 0.2  # The fraction of kills that do not wait for the run to recover from the previous one.
 PATIENCE_SECONDS = 300
 ORPHAN_SECONDS = 40
 
@@ -60,7 +60,7 @@ class Run:
         return any(self.path.glob("checkpoints/.*.partial"))
 
     def wait(self, condition, seconds=PATIENCE_SECONDS, interval=0.1):
-        """Returns False if the run ended first."""
+        """Wait until `condition` holds. Return False if the run ends first."""
         deadline = time.monotonic() + seconds
         while not condition():
             if self.driver.poll() is not None:
@@ -79,9 +79,11 @@ class Run:
                 assert first == (entry, finished), f"{entry} was done twice"
 
     def kill(self, victim, chooser):
-        """Returns False if there is no such process at the moment."""
+        """Kill a process of the kind `victim`. Return False if there is none at the moment."""
         if victim in SIGNS:
             targets = descendants(self.driver, SIGNS[victim])
+            if victim == "engine" and not targets:  # It may be in the trainer's process.
+                targets = descendants(self.driver, SIGNS["trainer"])
             targets = targets and [chooser.choice(targets)]
         else:
             targets = [self.driver]
@@ -104,7 +106,7 @@ class Run:
 
 
 def strike(run, victim, chooser):
-    """Returns what was killed, if anything, and when."""
+    """Kill a victim at its chosen moment. Return what was killed and when, or None."""
     who, _, moment = victim.partition(", ")
     if moment and not (run.wait(lambda: not run.is_saving()) and run.wait(run.is_saving, interval=0.002)):
         return None
@@ -136,7 +138,7 @@ def torment(run, victims, chooser, tally):
         if hit is None:
             continue
         victims.pop(0)
-        steps, is_hasty = run.steps(), chooser.random() < HASTY_SHARE
+        steps, is_hasty = run.steps(), chooser.random() < HASTY_FRACTION
         print(f"killed: {hit[0]}, after {steps} lines of metrics", flush=True)
         # The step in flight may end without its victim, so the one after that shows the recovery.
         recovered = not is_hasty and run.wait(lambda steps=steps: run.steps() >= steps + 2)
@@ -146,7 +148,7 @@ def torment(run, victims, chooser, tally):
 def check_mlflow(run, steps):
     from mlflow import MlflowClient
 
-    from pawl.infra.mlflow_server import tracking_uri
+    from pawl.infra.services.mlflow_server import tracking_uri
 
     client = MlflowClient(tracking_uri())
     (tracked,) = client.search_runs(
@@ -157,7 +159,7 @@ def check_mlflow(run, steps):
 
 
 def chaos(folder, victims, seed, steps, overrides=()):
-    """Seconds to recover by victim, with None where the next kill or the end came first. Fails on any difference."""
+    """Check that killed runs equal an unbroken one. Return each victim's recovery times, with None if unmeasured."""
     write_recipe(folder, toy_recipe(folder, **MODEL))
     settings, victims = (*SETTINGS, f"train.steps={steps}", *overrides), list(victims)
     chooser, tally, runs = random.Random(seed), defaultdict(list), []
@@ -199,8 +201,8 @@ def main():
     print("| Killed | Kills | Seconds to recover: median (longest) |\n|---|---|---|")
     for victim in filter(tally.__contains__, VICTIMS):
         seconds = [value for value in tally[victim] if value is not None]
-        figures = f"{statistics.median(seconds):.0f} ({max(seconds):.0f})" if seconds else ""
-        print(f"| {victim} | {len(tally[victim])} | {figures} |")
+        times = f"{statistics.median(seconds):.0f} ({max(seconds):.0f})" if seconds else ""
+        print(f"| {victim} | {len(tally[victim])} | {times} |")
     print(f"{sum(map(len, tally.values()))} kills, 0 differences")
 
 

@@ -1,22 +1,32 @@
 import json
 import os
+import re
 import shutil
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from pawl.infra.environment import prepare_environment
+from pawl.infra.process.environment import prepare_environment
 
 # Tests use only servers that they start themselves.
-for name in ("PREFECT_API_URL", "PREFECT_API_KEY", "RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
+for name in (
+    "PREFECT_API_URL",
+    "PREFECT_API_KEY",
+    "PREFECT_API_AUTH_STRING",
+    "PREFECT_PROFILE",
+    "RAY_ADDRESS",
+    "MLFLOW_TRACKING_URI",
+):
     os.environ.pop(name, None)
+os.environ["PREFECT_PROFILES_PATH"] = str(Path(__file__).with_name("no-profiles.toml"))
 os.environ.update(WANDB_MODE="offline", AWS_EC2_METADATA_DISABLED="true")
 prepare_environment()
 
 import torch  # noqa: E402
 
-from tests.runs import SETTINGS  # noqa: E402
+from tests.runs import SETTINGS, shared_fork_server  # noqa: E402
 from tests.sandboxes import bubblewrap, no_bubblewrap  # noqa: E402, F401
 from tests.tiny import toy_recipe, write_rows  # noqa: E402
 
@@ -26,11 +36,30 @@ torch.set_num_threads(1)  # Tiny models gain nothing from more, and idle threads
 BROWSER_FLAGS = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
 
+# Reasons for a skip that no installation can remove.
+_HARDWARE = re.compile("GPU|x86|oneDNN")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-prerequisites", action="store_true", help="Fail a test that lacks a program or a file.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Fail a test of a suite that was chosen with `-m` if it is skipped, unless it lacks only hardware."""
+    report, config = (yield), item.config
+    is_required = "-m" in config.invocation_params.args or config.getoption("require_prerequisites")
+    if is_required and report.skipped and not _HARDWARE.search(reason := report.longrepr[2]):
+        report.outcome, report.longrepr = "failed", f"A prerequisite is missing. {reason}"
+    return report
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """When tests run side by side, all that may start servers stay in one process, and so does each other file."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(item.path.stem if item.path.parent.name == "components" else "servers"))
+        is_component = item.path.is_relative_to(Path(__file__).with_name("components"))
+        item.add_marker(pytest.mark.xdist_group(item.path.stem if is_component else "servers"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -45,6 +74,23 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
     return torch.device(request.param)
+
+
+@pytest.fixture
+def compiled_for_h100(tmp_path, monkeypatch):
+    """Lists the Triton kernels that are launched, which are compiled with that call's types and are not run."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import JITFunction, driver
+
+    def compile_only(kernel, *arguments, **options):
+        built.append(run(kernel, *arguments, **options | {"warmup": True}))
+
+    h100, run, built = mock.Mock(), JITFunction.run, []
+    h100.get_current_target.return_value = GPUTarget("cuda", 90, 32)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(type(driver), "active", h100)
+    monkeypatch.setattr(JITFunction, "run", compile_only)
+    return built
 
 
 @pytest.fixture(scope="session")
@@ -93,10 +139,10 @@ def recipe_with(toy):
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     """`ranks(2).run(function, *arguments)` calls a function on two processes that are joined over gloo."""
-    from tests.ranks import RankGroup
+    from tests.ranks import RankProcesses
 
     folder, groups = tmp_path_factory.mktemp("ranks"), {}
-    yield lambda size: groups.setdefault(size, RankGroup(size, folder))
+    yield lambda size: groups.setdefault(size, RankProcesses(size, folder))
     for group in groups.values():
         group.close()
 
@@ -112,7 +158,7 @@ def gsm8k():
 @pytest.fixture(scope="session")
 def prefect_server(pawl_home):
     """Runs in this process and in its children join this server, so it starts once."""
-    from pawl.infra.prefect_server import local_prefect
+    from pawl.infra.services.prefect_server import local_prefect
 
     with local_prefect() as server:
         server.wait_until_ready()
@@ -122,9 +168,9 @@ def prefect_server(pawl_home):
 @pytest.fixture(scope="session")
 def cluster():
     """The GPUs are only numbers for Ray's scheduler. Runs leave them alone, as the toy recipe asks for none."""
-    from pawl.infra.cluster import ray_cluster
+    from pawl.infra.cluster.ray_cluster import ray_cluster
 
-    with ray_cluster(num_cpus=2, num_gpus=2):
+    with shared_fork_server() as name, ray_cluster(name, num_cpus=2, num_gpus=2):
         yield
 
 

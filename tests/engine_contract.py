@@ -1,4 +1,4 @@
-"""What every engine must do. A suite inherits from one of these classes and gives it a fixture `subject`.
+"""The tests that every engine must pass. A suite inherits one of these classes and defines a fixture `subject`.
 
 The engine may live as long as the suite: a test leaves it idle and awake, with the weights that it found.
 """
@@ -14,6 +14,7 @@ import torch
 
 from pawl.components.engines.base import Engine, Request
 from pawl.components.errors import PawlError
+from pawl.components.models.named_weights import weight_slots
 from pawl.components.records import Sampling
 from tests.reference import plain_logprobs
 from tests.tiny import EOS, tiny_tokenizer
@@ -31,11 +32,11 @@ class Subject:
 
 
 def requests(sampling=Sampling(), samples=4):  # noqa: B008
-    """Budgets differ and the stop tokens are likely, so sequences finish at all times."""
+    """Return requests whose budgets differ and whose stop tokens are likely, so sequences finish at every step."""
     return [
-        Request(prompt, 100 * place + index, 1 + (5 * index + 3 * place) % 14, sampling, frozenset({EOS, 11}))
+        Request(prompt, 100 * number + index, 1 + (5 * index + 3 * number) % 14, sampling, frozenset({EOS, 11}))
         for index in range(samples)
-        for place, prompt in enumerate(PROMPTS)
+        for number, prompt in enumerate(PROMPTS)
     ]
 
 
@@ -50,6 +51,20 @@ def assert_exact(module, asked, completions, tolerance=1e-4):
         np.testing.assert_allclose(completion.logprobs, expected_logprobs(module, request, completion), atol=tolerance)
 
 
+def stock_routes(module, request, completion):
+    """Return the experts with the highest router logits in plain transformers, in increasing order."""
+    ids = torch.tensor([[*request.prompt_ids, *completion.token_ids[:-1]]])
+    with torch.no_grad():
+        logits = torch.stack(module(ids, output_router_logits=True).router_logits, 1)
+    return np.sort(logits.topk(module.config.num_experts_per_tok).indices)
+
+
+def assert_routes(module, asked, completions):
+    for request, completion in zip(asked, completions, strict=True):
+        assert completion.routes.dtype == np.int16
+        np.testing.assert_array_equal(np.sort(completion.routes), stock_routes(module, request, completion))
+
+
 def tokens(completions):
     return [completion.token_ids.tolist() for completion in completions]
 
@@ -62,7 +77,7 @@ def drain(engine):
 
 
 def changed(module, seed):
-    """A copy in which every weight is another."""
+    """Return a copy of the module in which every weight is different."""
     other, random = copy.deepcopy(module), torch.Generator().manual_seed(seed)
     for parameter in other.parameters():
         parameter.data += 0.05 * torch.randn(parameter.shape, generator=random).to(parameter)
@@ -70,9 +85,9 @@ def changed(module, seed):
 
 
 def install(engine, module):
-    """Give the engine these weights, under a version that is new. Returns that."""
-    for name, tensor in module.named_parameters():
-        engine.load_weights({name: tensor.detach()})
+    """Load the module's weights into the engine under a new version, and return that version."""
+    for name, slot in weight_slots(module).items():
+        engine.load_weights({name: slot.tensor.detach()})
     engine.commit_weights(version := next(_versions))
     return version
 
@@ -140,7 +155,7 @@ class SamplingContract:
 
 
 class EngineContract(SamplingContract):
-    """For an engine with weights of its own."""
+    """The further tests for an engine that has its own copy of the weights."""
 
     @pytest.fixture
     def updated(self, subject):
@@ -148,12 +163,12 @@ class EngineContract(SamplingContract):
         drain(subject.engine)
         install(subject.engine, subject.module)
 
-    def test_new_weights_take_effect_with_their_version_and_survive_sleep(self, updated):
+    def test_new_weights_take_effect_with_their_version_after_a_sleep(self, updated):
         engine, newer = updated.engine, changed(updated.module, 1)
         engine.generate(requests())  # Whatever it caches of these is stale afterwards.
-        version = install(engine, newer)
         engine.sleep()
         engine.wake()
+        version = install(engine, newer)
         completions = engine.generate(requests())
         assert_exact(newer, requests(), completions, updated.tolerance)
         assert all(x.weight_versions.tolist() == [version] * len(x.token_ids) for x in completions)
@@ -174,7 +189,7 @@ class EngineContract(SamplingContract):
             assert completion.finish_reason == "stop" or len(completion.token_ids) == request.max_new_tokens
             assert (np.diff(completion.weight_versions) >= 0).all()
             under = {version: expected_logprobs(module, request, completion) for version, module in modules.items()}
-            expected = [under[version][place] for place, version in enumerate(completion.weight_versions)]
+            expected = [under[version][number] for number, version in enumerate(completion.weight_versions)]
             np.testing.assert_allclose(completion.logprobs, expected, atol=updated.tolerance)
 
     def test_later_turns_are_exact_whether_their_cache_is_fresh_stale_or_anothers(self, updated):

@@ -1,4 +1,4 @@
-"""Starting vLLM and SGLang for tests, from the environments in PAWL_TEST_ENGINES or ones that are made here."""
+"""Helpers that start vLLM and SGLang for tests, from the environments in PAWL_TEST_ENGINES or by installing them."""
 
 import contextlib
 import functools
@@ -9,8 +9,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from pawl.components.engines.external.building import build_external_engine
+from pawl.components.engines import engine_spec, external_engines
 from pawl.components.engines.external.environment import CPU_MARKER
+from pawl.components.engines.spec import EngineContext
 from pawl.components.models.files import ModelFiles
 from pawl.components.recipe.load import load_recipe
 from pawl.pipelines import install_engine
@@ -26,10 +27,10 @@ def engine_python(engine):
     return folder / "bin/python" if (folder / CPU_MARKER).exists() else install_engine(engine, cpu=True, path=folder)
 
 
-def engine_recipe(folder, engine, **settings):
+def engine_recipe(folder, engine, router_replay=False, **settings):
     return load_recipe(
         {
-            "model": {"name": str(folder), "precision": "float32"},
+            "model": {"name": str(folder), "precision": "float32", "router_replay": router_replay},
             "data": {"train": "unread.jsonl"},
             "environment": {"type": "python", "function": "unread.py:score"},
             "rollout": {"engine": {"type": engine, "max_sequences": 12} | settings},
@@ -38,20 +39,24 @@ def engine_recipe(folder, engine, **settings):
     )
 
 
-def started(folder, engine, blank=True, sight=None, **settings):
+def started(folder, engine, blank=True, image_inputs=None, adapter_ranks=(), **settings):
     recipe = engine_recipe(folder, engine, python=str(engine_python(engine)), **settings)
     files, decode = ModelFiles(str(folder), folder, None, True), tiny_tokenizer().decode
-    return contextlib.closing(
-        build_external_engine(
-            recipe,
-            files,
-            torch.device("cpu"),
-            decode,
-            max_length=MAX_LENGTH * (2 if sight else 1),
-            blank=blank,
-            sight=sight,
-        )
+    max_length = MAX_LENGTH * (2 if image_inputs else 1)
+    context = EngineContext(
+        files,
+        max_length,
+        torch.device("cpu"),
+        decode,
+        blank,
+        image_inputs=image_inputs,
+        adapter_ranks=dict(adapter_ranks),
     )
+    return contextlib.closing(engine_spec(recipe).build(recipe, context))
+
+
+def engine_arguments(settings, launch):
+    return external_engines()[settings.type].all_arguments(settings, launch)
 
 
 def family_of(pid):

@@ -10,14 +10,23 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from pawl.components.advantages.estimate import estimate
+from pawl.components.advantages.estimate import Estimator, prob_errors, shape_rewards
 from pawl.components.advantages.groups import gdpo_advantages, grpo_advantages
-from pawl.components.advantages.shaping import prob_errors, shape_rewards
-from pawl.components.distillation.alignment import Chunk, chunk_numbers
-from pawl.components.distillation.lent import FrozenHead, LentTeacher, teaching_names
-from pawl.components.distillation.nemo_alignment import align_like_nemo
+from pawl.components.config.algorithms import (
+    AdvantageSettings,
+    CorrectionSettings,
+    GaeSettings,
+    KlSettings,
+    LossSettings,
+    ShapingSettings,
+)
+from pawl.components.config.teachers import TeacherSettings, TopKSettings, XTokenDivergenceSettings
+from pawl.components.distillation.alignment import Chunk, align_like_nemo, chunk_numbers
 from pawl.components.distillation.projection import Projection
-from pawl.components.episodes.splice import splice
+from pawl.components.distillation.teacher_head import FrozenHead, TeacherHead, teacher_output_names
+from pawl.components.distillation.xtoken import TeacherMix, XTokenLoss
+from pawl.components.episodes.chat import splice
+from pawl.components.kernels.distribution import log_distribution
 from pawl.components.losses.base import LossBatch, sum_counts
 from pawl.components.losses.clipped import ClippedLoss
 from pawl.components.losses.kl import kl_estimate
@@ -26,24 +35,7 @@ from pawl.components.losses.preference import DpoLoss, RewardModelLoss
 from pawl.components.losses.tally import Tally
 from pawl.components.losses.top_k import TOP_IDS, TOP_LOGPROBS, TopKLoss
 from pawl.components.losses.value import ValueLoss, with_explained_variance
-from pawl.components.losses.xtoken import XTokenLoss
-from pawl.components.models.distribution import log_distribution
-from pawl.components.packing.bins import pack_bins, raise_to_multiple
-from pawl.components.packing.buckets import length_buckets, padded_width
-from pawl.components.recipe.algorithms import (
-    AdvantageSettings,
-    CorrectionSettings,
-    DpoSettings,
-    GaeSettings,
-    GrpoSettings,
-    KlSettings,
-    LossSettings,
-    OpdSettings,
-    PpoSettings,
-    ShapingSettings,
-    XTokenSettings,
-)
-from pawl.components.recipe.teachers import TeacherSettings, TopKSettings, XTokenDivergenceSettings
+from pawl.components.packing.bins import length_buckets, pack_bins, padded_width, raise_to_multiple
 from pawl.components.records import (
     ADVANTAGES,
     OLD_LOGPROBS,
@@ -107,9 +99,9 @@ def _run_loss(loss, inputs, variable):
     return output, totals, {"loss": output.loss.item(), f"grad_{variable}": values.grad, "metrics": metrics}
 
 
-def _estimate(algorithm, inputs):
+def _estimate(estimator, inputs):
     samples = _samples(inputs)
-    notes = estimate(algorithm, 1, samples, CPU).notes
+    notes = estimator(samples, CPU).notes
     return {name: np.array([notes[sample.id].columns[name] for sample in samples]) for name in notes["0"].columns}
 
 
@@ -137,17 +129,19 @@ def gdpo_advantage(settings, inputs):
 
 def reinforce_plus_plus_advantage(settings, inputs):
     options = AdvantageSettings(baseline="mean" if settings["minus_baseline"] else "none", scale="none", whiten=True)
-    return _estimate(GrpoSettings(advantage=options, **_kl_in("advantage", settings)), inputs)
+    return _estimate(Estimator(options, **_kl_in("advantage", settings)), inputs)
 
 
 def raw_reward_advantage(settings, inputs):
     options = AdvantageSettings(baseline="none", scale="none", whiten=settings["normalize_advantages"])
-    return _estimate(GrpoSettings(advantage=options), inputs)
+    return _estimate(Estimator(options), inputs)
 
 
 def opd_advantage(settings, inputs):
     chunks = np.cumsum(inputs["mask"], 1) - 1
-    return _estimate(OpdSettings(teachers=TEACHER), inputs | {"teacher_chunks": chunks})
+    return _estimate(
+        Estimator(AdvantageSettings(), reward_coef=0, adds_teacher_gap=True), inputs | {"teacher_chunks": chunks}
+    )
 
 
 def _run_on_logits(loss, samples, inputs):
@@ -156,7 +150,7 @@ def _run_on_logits(loss, samples, inputs):
     trained = logits.flatten(0, -2)[np.concatenate([sample.loss_mask for sample in samples])]
     outputs = {"terms": loss.reader(samples, CPU)(trained, slice(None)).double(), "logprobs": torch.zeros(len(trained))}
     output = loss(outputs, LossBatch.of(samples, CPU), sum_counts(loss, samples))
-    output.loss.backward()
+    (output.loss + 0 * logits.sum()).backward()  # Without a chunk, the loss does not depend on them.
     return {"loss": output.loss.item(), "grad_student_logits": logits.grad, "metrics": Tally.of(output).metrics()}
 
 
@@ -171,9 +165,14 @@ def distillation_loss(settings, inputs):
         _samples(inputs), inputs["teacher_topk_indices"], inputs["teacher_topk_logits"], strict=True
     ):
         rest = np.pad(np.float32(logits), ((0, 0), (0, 1)))  # NeMo RL's variants do not read the remainder.
-        teaching = {TOP_IDS: np.array(ids)[sample.loss_mask], TOP_LOGPROBS: rest[sample.loss_mask]}
-        samples.append(sample.annotated(Annotation(teaching=teaching)))
+        teacher_outputs = {TOP_IDS: np.array(ids)[sample.loss_mask], TOP_LOGPROBS: rest[sample.loss_mask]}
+        samples.append(sample.annotated(Annotation(teacher_outputs=teacher_outputs)))
     return _run_on_logits(TopKLoss(options, LikelihoodLoss(), 0), samples, inputs)
+
+
+def _positions(chunk_ids, number):
+    start = chunk_ids.index(number) if number in chunk_ids else 0
+    return range(start, start + chunk_ids.count(number))
 
 
 def xtoken_kd(settings, inputs):
@@ -186,17 +185,19 @@ def xtoken_kd(settings, inputs):
     )
     sides = [inputs[f"{side}_chunk_ids"] for side in ("student", "teacher")]
     chunks = [
-        Chunk(*(range(ids.index(number), ids.index(number) + ids.count(number)) for ids in sides), is_exact)
+        Chunk(*(_positions(ids, number) for ids in sides), is_exact)
         for number, is_exact in enumerate(inputs["chunk_is_correct"])
     ]
     own, theirs = chunk_numbers(chunks, tuple(map(len, sides)), settings["exact_token_match_only"])
     # Behind a last layer that changes nothing, the teacher's hidden states are its logits.
-    logits, names = np.float32(inputs["teacher_logits"]), teaching_names(0)
+    logits, names = np.float32(inputs["teacher_logits"]), teacher_output_names(0)
     matrix = Projection(np.array(inputs["projection_indices"]), np.float32(inputs["projection_likelihoods"]), (), None)
-    lent = LentTeacher(0, TEACHER, FrozenHead(torch.eye(logits.shape[1])), matrix)
-    teaching = {names.chunks: theirs, names.features: logits, names.targets: np.zeros_like(theirs)}
-    sample = Sample("0", 0, own, np.ones(len(own), dtype=bool), {names.student_chunks: own}, teaching=teaching)
-    loss = XTokenLoss(XTokenSettings(teachers=TEACHER, divergence=divergence, ce_coef=0), 1, [lent])
+    head = TeacherHead(0, TEACHER, FrozenHead(torch.eye(logits.shape[1])), matrix)
+    teacher_outputs = {names.chunks: theirs, names.features: logits, names.targets: np.zeros_like(theirs)}
+    sample = Sample(
+        "0", 0, own, np.ones(len(own), dtype=bool), {names.student_chunks: own}, teacher_outputs=teacher_outputs
+    )
+    loss = XTokenLoss(divergence, TeacherMix(), 0, False, 1, [head])
     return _run_on_logits(loss, [sample], inputs)
 
 
@@ -207,7 +208,8 @@ def xtoken_alignment(settings, inputs):
 
 
 def gae(settings, inputs):
-    lam, value_lam = (settings[f"gae_lambda_{part}"] or settings["gae_lambda"] for part in ("policy", "value"))
+    stated = (settings[f"gae_lambda_{part}"] for part in ("policy", "value"))
+    lam, value_lam = (settings["gae_lambda"] if value is None else value for value in stated)
     options = GaeSettings(
         gamma=settings["gae_gamma"],
         lam=lam,
@@ -215,20 +217,22 @@ def gae(settings, inputs):
         length_alpha=settings["length_adaptive_alpha"] or None,
         whiten=settings["normalize_advantages"],
     )
-    return _estimate(PpoSettings(advantage=options, **_kl_in("reward", settings)), inputs)
+    return _estimate(Estimator(options, **_kl_in("reward", settings)), inputs)
 
 
 def seq_logprob_error_mask(settings, inputs):
     samples = _samples(inputs)
     shaping = ShapingSettings(max_prob_error=settings["seq_logprob_error_threshold"])
-    result = estimate(GrpoSettings(shaping=shaping), 1, samples, CPU)
-    errors = prob_errors(LossBatch.of([sample for sample in samples if sample.weight], CPU))
+    result = Estimator(AdvantageSettings(), shaping)(samples, CPU)
+    trained = [sample for sample in samples if sample.weight and sample.num_trained]
+    errors = prob_errors(LossBatch.of(trained, CPU)) if trained else torch.zeros(1)
+    weights = [result.notes[sample.id].weight for sample in samples]
     return {
-        "sample_mask": [result.notes[sample.id].weight for sample in samples],
-        "max_seq_mult_prob_error": result.figures["max_seq_mult_prob_error"],
+        "sample_mask": weights,
+        "max_seq_mult_prob_error": result.metrics.get("max_seq_mult_prob_error", errors.max()),
         "mean_seq_mult_prob_error": errors.mean(),
         "min_seq_mult_prob_error": errors.min(),
-        "num_masked_seqs": result.figures["masked_samples"],
+        "num_masked_seqs": sum(sample.weight for sample in samples) - sum(weights),
     }
 
 
@@ -262,14 +266,14 @@ def _as_pairs(inputs):
 
 
 def dpo_loss(settings, inputs):
-    options = DpoSettings(
+    loss = DpoLoss(
         beta=settings["reference_policy_kl_penalty"],
         length_normalised=settings["preference_average_log_probs"],
         preference_coef=settings["preference_loss_weight"],
         sft_coef=settings["sft_loss_weight"],
         sft_length_normalised=settings["sft_average_log_probs"],
     )
-    return _run_loss(DpoLoss(options), _as_pairs(inputs), "logprobs")[2]
+    return _run_loss(loss, _as_pairs(inputs), "logprobs")[2]
 
 
 def reward_model_loss(settings, inputs):

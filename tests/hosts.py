@@ -32,7 +32,7 @@ def can_make_hosts():
 
 class Host:
     def __init__(self, name, address, root, mounts, variables):
-        """Its disks are new folders in `root`, which is under /tmp. `mounts` are folders to show it, by their place."""
+        """`root` is a folder under /tmp for the host's disks. `mounts` maps paths in the host to folders outside."""
         self._name, self._address, self._root = name, address, root
         self._mounts = {x: x for x in sorted(_INSTALLED) if x.is_relative_to("/tmp")} | mounts
         home = {"HOME": "/tmp/home", "PAWL_HOME": "/tmp/home/pawl", "HF_HOME": "/tmp/home/hub", "TMPDIR": "/tmp"}
@@ -53,7 +53,7 @@ class Host:
         subprocess.run(["ip", "link", "add", *ends[0], "type", "veth", "peer", *ends[1]], check=True)
 
     def boot(self):
-        """With nothing on its disk."""
+        """Start the host with an empty disk."""
         self._disk = disk = Path(tempfile.mkdtemp(prefix=f"{self._name}-", dir=self._root))
         (disk / "home").mkdir()
         (disk / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")  # There is no DNS.
@@ -72,7 +72,7 @@ class Host:
         (self._first,) = psutil.Process(self._processes[0].pid).children()
 
     def cut_off(self):
-        """It drops what it is sent and answers nothing, so its peers hear no reset."""
+        """Make the host drop all packets silently, so that its peers get no connection reset."""
         self.run("ip", "address", "flush", "dev", _LINK)
 
     def kill(self):
@@ -82,7 +82,7 @@ class Host:
             self._processes.pop().communicate()
 
     def attempts_to_leave(self):
-        """How often a process has asked for an address that is not on the link."""
+        """Return how often a process has asked for an address that is not on the link."""
         names, values = (line.split() for line in self.run("cat", "/proc/net/snmp").decode().splitlines()[:2])
         return int(values[names.index("OutNoRoutes")])
 
@@ -107,7 +107,7 @@ class Host:
 
 
 def _hold(namespaces, commands):
-    """A shell that runs the commands there and stays. As a host's first process, it also collects orphans."""
+    """Start a shell that runs the commands in the namespaces, keeps them open, and reaps orphaned processes."""
     script = " && ".join(shlex.join(map(str, command)) for command in [*commands, ["echo", "up"], ["cat"]]) + "; exit"
     holder = subprocess.Popen([*namespaces, "sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     assert holder.stdout.readline() == b"up\n"

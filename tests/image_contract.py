@@ -23,7 +23,7 @@ def image_requests(viewer, samples=2):
 @torch.no_grad()
 def expected(module, viewer, request, completion):
     ids = [*request.prompt_ids, *completion.token_ids]
-    return plain_logprobs(module, viewer.sight.store, ids, request.media)[len(request.prompt_ids) - 1 :].numpy()
+    return plain_logprobs(module, viewer.image_inputs.store, ids, request.media)[len(request.prompt_ids) - 1 :].numpy()
 
 
 def assert_exact(subject, viewer, asked, completions):

@@ -1,6 +1,7 @@
 """The one parity suite: the same updates in a single process and under a layout of either back end."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -9,18 +10,18 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from pawl.components.algorithm import build_algorithm
-from pawl.components.backends import build_trainer
-from pawl.components.distillation.lent import FrozenHead, LentTeacher, teaching_names
+from pawl.components.algorithms.base import build_algorithm
 from pawl.components.distillation.projection import Projection
+from pawl.components.distillation.teacher_head import FrozenHead, TeacherHead, teacher_output_names
 from pawl.components.losses.top_k import TOP_IDS, TOP_LOGPROBS
 from pawl.components.models.files import ModelFiles
-from pawl.components.packing.microbatches import Packing
-from pawl.components.packing.plan import lay_out, pack_samples
+from pawl.components.packing.microbatches import Packing, lay_out, pack_samples
 from pawl.components.recipe.load import load_recipe
 from pawl.components.records import ADVANTAGES, RETURNS, SAMPLER_LOGPROBS, Annotation, Grade
+from pawl.components.runs.backends import build_trainer
+from tests.mixtures import family_module, with_made_up_routes
 from tests.reference import uneven_samples
-from tests.tiny import VOCAB_SIZE, tiny_module
+from tests.tiny import VOCAB_SIZE
 
 TOLERANCE = 1e-4
 # Adam divides by the gradient's own size, which would turn rounding in a gradient near 0 into a whole step.
@@ -57,10 +58,12 @@ SCENARIOS = {
 SP, PP = "tensor_parallel=2 sequence_parallel=true", "pipeline_parallel=2"
 OVERLAP = "overlap=true bucket_size=2000"  # Several buckets, even for a tiny model.
 LORA, BF16 = "model.lora.rank=3", "model.precision=bfloat16"
+REPLAY, BALANCING = "model.router_replay=true", "model.load_balancing_coef=0.1"
+BIAS = "model.router_bias_update_rate=0.05"
 
 
 def on(backend, *rows):
-    """Parameter sets for that back end's suite. Each ends on a layout."""
+    """Return parameter sets for one back end's suite. The last item of each row is a parallel layout."""
     marker = pytest.mark.megatron if backend == "megatron" else pytest.mark.parallel
     return [pytest.param(*row[:-1], f"type={backend} {row[-1]}".strip(), marks=marker) for row in rows]
 
@@ -98,10 +101,10 @@ class Outcome:
 
 
 def saved_model(folder, family="llama", **changes):
-    """With no weight at its initial constant, so that a norm or a bias that is mishandled shows."""
+    """Save a tiny model with no weight at its initial constant, so that a mishandled norm or bias shows."""
     path = folder / "-".join([family, *(f"{key}={value}" for key, value in changes.items())])
     if not path.exists():
-        module = tiny_module(family, **changes)
+        module = family_module(family, **changes)
         for parameter in module.parameters():
             if parameter.ndim == 1:
                 parameter.data += 0.1 * torch.randn_like(parameter)
@@ -110,9 +113,9 @@ def saved_model(folder, family="llama", **changes):
 
 
 def batch(case, number):
-    """The second is one prompt's alone, which leaves some shares less to do or nothing."""
+    """Return the samples of an update. The second has one prompt, which leaves some data-parallel shards idle."""
     random, size = np.random.default_rng(number), 2 if case.scenario == "dpo" else 4
-    return [
+    samples = [
         replace(
             sample,
             columns={name: sample.spread(random.normal()) for name in (ADVANTAGES, RETURNS)}
@@ -122,20 +125,21 @@ def batch(case, number):
         for index, sample in enumerate(uneven_samples(number + 1, 12 // size + 1, size))
         if number != 1 or sample.group_id == 1
     ]
+    return with_made_up_routes(samples, case.model) if REPLAY in case.overrides else samples
 
 
 def _made_up_teaching(sample, case, random):
-    count, columns, teaching = sample.num_trained, {}, {}
+    count, columns, teacher_outputs = sample.num_trained, {}, {}
     if case.scenario == "distillation":
-        teaching[TOP_IDS] = random.random((count, VOCAB_SIZE)).argsort()[:, :5]
-        teaching[TOP_LOGPROBS] = np.log(random.dirichlet(np.ones(6), count))
-    for names in map(teaching_names, range(3 * (case.scenario == "xtoken"))):
+        teacher_outputs[TOP_IDS] = random.random((count, VOCAB_SIZE)).argsort()[:, :5]
+        teacher_outputs[TOP_LOGPROBS] = np.log(random.dirichlet(np.ones(6), count))
+    for names in map(teacher_output_names, range(3 * (case.scenario == "xtoken"))):
         own = np.cumsum(np.append(0, random.random(count - 1) < 0.7))
         theirs = np.repeat(np.arange(own[-1] + 1), random.integers(1, 3, own[-1] + 1))
         columns[names.student_chunks] = sample.spread(own)
         features = random.normal(size=(len(theirs), 8)).astype(np.float32)
-        teaching |= {names.chunks: theirs, names.targets: theirs % 30, names.features: features}
-    return Annotation(columns, teaching=teaching)
+        teacher_outputs |= {names.chunks: theirs, names.targets: theirs % 30, names.features: features}
+    return Annotation(columns, teacher_outputs=teacher_outputs)
 
 
 def _made_up_teachers(recipe):
@@ -143,31 +147,36 @@ def _made_up_teachers(recipe):
     indices = np.where(np.arange(VOCAB_SIZE)[:, None] % 2 < [2, 1], random.integers(0, 30, (VOCAB_SIZE, 2)), -1)
     matrix = Projection(indices, np.float32(np.where(indices[:, 1:] < 0, [1, 0], [0.7, 0.3])), (), None)
     head = FrozenHead(torch.from_numpy(random.normal(0, 0.5, (30, 8))).float())
-    return [LentTeacher(index, teacher, head, matrix) for index, teacher in enumerate(recipe.teachers)]
+    return [TeacherHead(index, teacher, head, matrix) for index, teacher in enumerate(recipe.teachers)]
 
 
 def update(case, trainer, number):
-    """As a worker makes it. Returns the loss, the gradient's norm and the columns that it asked for."""
+    """Take one update as a worker would. Return the loss, the gradient's norm and the columns that were queried."""
     algorithm = build_algorithm(case.recipe(), _made_up_teachers(case.recipe()))
-    share, samples = trainer.share, batch(case, number)
+    dp_shard, samples = trainer.dp_shard, batch(case, number)
     packing, columns = Packing(64, trainer.slow_reason is None), {}
     for name, query in algorithm.queries.items():
         if case.role == "policy" or query.model == "critic":
-            own = [sample for sample in samples if sample.group_id % share.count == share.index]
+            own = [sample for sample in samples if sample.group_id % dp_shard.count == dp_shard.index]
             found = trainer.logprobs(pack_samples(own, packing), query)
-            found = {id: x for part in _from_all(found if share.reports else {}) for id, x in part.items()}
+            found = {id: x for part in _from_all(found if dp_shard.reports else {}) for id, x in part.items()}
             samples = [sample.annotated(Annotation({name: found[sample.id]})) for sample in samples]
             columns[f"{name} {number}"] = np.concatenate([found[sample.id] for sample in samples])
     rates = dict.fromkeys(SCENARIOS[case.scenario][2][min(number, 1)].split(), 0.01)
     loss, by_id = algorithm.loss_of(rates), {sample.id: sample for sample in samples}
-    layout = lay_out(samples, loss, packing, share.count)
-    microbatches = [[by_id[id] for id in ids] for ids in layout.microbatches[share.index]]
+    layout = lay_out(samples, loss, packing, dp_shard.count)
+    microbatches = [[by_id[id] for id in ids] for ids in layout.microbatches[dp_shard.index]]
     result = trainer.update(microbatches, loss, layout.totals, algorithm.sampling, rates)
-    return sum(_from_all(result.tally.loss if share.reports else 0)), result.grad_norm, columns
+    by_shard = _from_all(result.tally.sums if dp_shard.reports else {})
+    for name in ("router_mismatch", "load_balancing_loss"):
+        if parts := [sums[name] for sums in by_shard if name in sums]:
+            total, weight = np.sum(parts, 0)
+            columns[f"{name} {number}"] = np.array([total / weight])
+    return sum(_from_all(result.tally.loss if dp_shard.reports else 0)), result.grad_norm, columns
 
 
 def train(case, updates=(0, 1), load=None, save=None, export=None):
-    """The outcome, on the first rank. The folders are for a snapshot to begin from, one to end with, and the model."""
+    """Train, and return the outcome, which is whole on the first rank. `load`, `save` and `export` are folders."""
     trainer = case.trainer()
     if load:
         trainer.load(load)
@@ -187,8 +196,14 @@ def train(case, updates=(0, 1), load=None, save=None, export=None):
     return Outcome([x[0] for x in results], [x[1] for x in results], columns, weights)
 
 
+@cache
+def alone(case):
+    """Return one process's outcome of three updates, since Megatron overlaps nothing in the first."""
+    return train(case, (0, 1, 2))
+
+
 def assert_same(got, expected, tolerance=TOLERANCE):
-    """Returns the largest difference."""
+    """Assert that two outcomes agree within `tolerance`, and return the largest difference."""
     assert all(norm > 0 for norm in expected.norms)
     assert (got.weights.keys(), got.columns.keys()) == (expected.weights.keys(), expected.columns.keys())
     worst = 0.0

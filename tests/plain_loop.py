@@ -2,16 +2,16 @@
 
 import torch
 
-from pawl.components.backends import build_engine, build_trainer, trainer_settings
-from pawl.components.handles import Progress
-from pawl.components.inputs import open_inputs
-from pawl.components.packing.microbatches import Packing
-from pawl.components.packing.plan import lay_out, pack_samples
+from pawl.components.algorithms.base import build_algorithm
+from pawl.components.core.handles import Progress
+from pawl.components.core.user_code import load_function
+from pawl.components.packing.microbatches import Packing, lay_out, pack_samples
+from pawl.components.packing.updates import plan_updates
 from pawl.components.records import Annotation, Grade, samples_of
-from pawl.components.rollout import roll_out
-from pawl.components.updates import plan_updates
-from pawl.components.user_code import load_function
-from tests.teachers import Staff
+from pawl.components.rollout.generation import roll_out
+from pawl.components.runs.backends import build_engine, build_trainer, trainer_settings
+from pawl.components.runs.inputs import open_inputs
+from tests.teachers import LocalTeachers
 
 CPU = torch.device("cpu")
 
@@ -19,12 +19,18 @@ CPU = torch.device("cpu")
 def plain_steps(recipe):
     """Yields each step's samples, its first update's loss and the trainer. There is no dynamic sampling."""
     inputs, packing = open_inputs(recipe), Packing(4096)
-    algorithm = (staff := Staff(inputs)).algorithm
-    files, sight = inputs.model.files, inputs.sight
-    trainers = dict.fromkeys(("policy", "reference", "critic"), build_trainer(recipe, files, CPU, sight=sight))
+    algorithm = (staff := LocalTeachers(inputs)).algorithm
+    files, image_inputs = inputs.model.files, inputs.image_inputs
+    trainers = dict.fromkeys(
+        ("policy", "reference", "critic"), build_trainer(recipe, files, CPU, image_inputs=image_inputs)
+    )
     if inputs.algorithm.critic:
         trainers["critic"] = build_trainer(recipe, inputs.algorithm.critic, CPU, "critic")
-    engine = build_engine(recipe, inputs.model, CPU, inputs.tokenizer.decode, sight=sight) if recipe.on_policy else None
+    engine = (
+        build_engine(recipe, inputs.model, CPU, inputs.tokenizer.decode, image_inputs=image_inputs)
+        if recipe.on_policy
+        else None
+    )
     score = load_function(recipe.environment.function, "reward") if recipe.on_policy else None
 
     for step in range(recipe.train.steps):
@@ -44,8 +50,11 @@ def plain_steps(recipe):
             samples = [sample.annotated(Annotation({name: columns[sample.id]})) for sample in samples]
         notes = algorithm.estimator(samples, CPU).notes if algorithm.estimator else {}
         by_id, losses = {sample.id: sample.annotated(notes.get(sample.id, Annotation())) for sample in samples}, []
+        is_first = True
         for update in plan_updates(list(by_id), recipe, step + 1, recipe.train.steps):
-            loss, trainer = algorithm.loss_of(update.rates), trainers[next(iter(update.rates))]
+            own = build_algorithm(recipe, is_first_update=is_first) if recipe.on_policy else algorithm
+            loss, trainer = own.loss_of(update.rates), trainers[next(iter(update.rates))]
+            is_first &= "policy" not in update.rates
             layout = lay_out([by_id[id] for id in update.sample_ids], loss, packing, 1)
             microbatches = [[by_id[id] for id in ids] for ids in layout.microbatches[0]]
             role = "critic" if trainer is not trainers["policy"] else "policy"

@@ -11,16 +11,16 @@ import psutil
 SECONDS = 200
 _MOST_THREADS = 250  # Each trainer leaves process groups behind, whose polling threads would come to starve the rest.
 _PRELOADED = ["tests.parity", "peft", "torch._dynamo", "torch.distributed.fsdp", "transformers.modeling_utils"]
-_PRELOADED += [f"pawl.components.trainers.{name}" for name in ("torch_building", "sharding.team")]
+_PRELOADED += [f"pawl.components.trainers.{name}" for name in ("torch_building", "sharding.rank_group")]
 
 
-class RankGroup:
+class RankProcesses:
     def __init__(self, size, folder, seconds=SECONDS):
         self._seconds = seconds
         self.size, self._folder, self._starts, self._members = size, folder, 0, []
 
     def run(self, function, *arguments):
-        """Each rank's result of a module's function. After a failure the next call has new processes."""
+        """Call a module-level function on every rank, and return the results. A failure restarts the processes."""
         if not self._members:
             self._start()
         results, waiting = {}, [pipe for _, pipe in self._members]

@@ -15,6 +15,25 @@ from safetensors.torch import load_file
 PAWL = [sys.executable, "-m", "pawl.cli"]
 # Two updates a step and a KL term, so that every stage has work to do. Checkpoints of steps 3, 6 and 7.
 SETTINGS = ("train.steps=7", "train.batch_size=16", "algorithm.kl_coef=0.1", "checkpoint.every=3", "validation.every=2")
+_FORK_SERVER = """
+import sys
+from pawl.infra.driver.fork_server import fork_server
+from pawl.infra.process.environment import prepare_environment
+prepare_environment()
+with fork_server() as name:
+    print(name or "", flush=True)
+    sys.stdin.read()
+"""
+
+
+@contextlib.contextmanager
+def shared_fork_server():
+    """Yield the name of a fork server for `ray_cluster`, so that the workers of test runs need not import torch.
+
+    The server is forked from a new process, since pytest's own process has threads and cannot safely fork.
+    """
+    with subprocess.Popen([sys.executable, "-c", _FORK_SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as host:
+        yield host.stdout.readline().decode().strip() or None
 
 
 def write_recipe(folder, recipe):
@@ -58,7 +77,7 @@ def assert_same_run(run_dir, expected):
 
 
 def finished_stages(run_dir, stage):
-    """When each journal entry of that stage was finished, by its name."""
+    """Return when each journal entry of a stage was finished, by the entry's name."""
     found = {}
     with contextlib.suppress(FileNotFoundError):  # The journal of a live run may be pruned meanwhile.
         for done in run_dir.glob(f"journal/step-*/{stage}-*/done.json"):
@@ -67,7 +86,7 @@ def finished_stages(run_dir, stage):
 
 
 def descendants(root, sign=""):
-    """The live processes below one of our own whose command line holds `sign`."""
+    """Return the live descendants of the process `root` whose command lines contain `sign`."""
     found = []
     with contextlib.suppress(psutil.Error):
         for process in root.children(recursive=True):
@@ -84,12 +103,17 @@ def is_alive(process):
         return False
 
 
-def flow_runs(server, name):
-    """Of that name, oldest first."""
+def prefect_client(server):
     from prefect.client.orchestration import SyncPrefectClient
+
+    return SyncPrefectClient(f"{server.url}/api", auth_string=server.credential)
+
+
+def flow_runs(server, name):
+    """Return the Prefect flow runs with this name, oldest first."""
     from prefect.client.schemas.filters import FlowRunFilter
 
-    with SyncPrefectClient(f"{server.url}/api") as client:
+    with prefect_client(server) as client:
         runs = client.read_flow_runs(flow_run_filter=FlowRunFilter(name={"any_": [name]}))
     return sorted(runs, key=lambda run: run.created)
 
@@ -100,8 +124,12 @@ def free_port():
 
 
 def engine_python(folder, change):
-    """An interpreter in which one method of the built-in engine is replaced, by an assignment such as `step = ...`."""
-    lines = ["import time", "from pawl.components.engines.builtin import BuiltinEngine as Engine", f"Engine.{change}"]
+    """Make an interpreter that patches the built-in engine with `change`, an assignment such as `step = ...`."""
+    lines = [
+        "import time",
+        "from pawl.components.engines.native.builtin import BuiltinEngine as Engine",
+        f"Engine.{change}",
+    ]
     (folder / "sitecustomize.py").write_text("\n".join(lines))
     (folder / "python").write_text(f'#!/bin/sh\nPYTHONPATH={folder}:$PYTHONPATH exec {sys.executable} "$@"\n')
     (folder / "python").chmod(0o755)

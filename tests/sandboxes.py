@@ -2,19 +2,19 @@
 
 import pytest
 
-from pawl.components.environments.sandbox import isolation_fault
+from pawl.components.sandbox.program import isolation_error
 
 
 @pytest.fixture
 def bubblewrap():
-    if fault := isolation_fault():
-        pytest.skip(f"bubblewrap does not work here: {fault}")
+    if reason := isolation_error():
+        pytest.skip(f"bubblewrap does not work here: {reason}")
 
 
 @pytest.fixture
 def no_bubblewrap(monkeypatch, tmp_path):
     """Also for the processes that the test starts."""
     monkeypatch.setenv("PATH", str(tmp_path))
-    isolation_fault.cache_clear()
+    isolation_error.cache_clear()
     yield
-    isolation_fault.cache_clear()
+    isolation_error.cache_clear()

@@ -32,6 +32,11 @@ def listens(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+def sign_in(page, link):
+    page.goto(link, wait_until="commit")
+    page.wait_for_url(lambda url: "sign-in" not in url)
+
+
 @contextlib.contextmanager
 def seaweedfs(folder):
     """Yields the variables that point boto3 at it."""

@@ -7,9 +7,9 @@ import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from pawl.components.algorithm import build_algorithm
+from pawl.components.algorithms.base import build_algorithm
 from pawl.components.distillation.host import TeacherHost
-from pawl.components.distillation.lent import LentTeacher
+from pawl.components.distillation.teacher_head import TeacherHead
 from pawl.components.records import Group
 from tests.tiny import CHAT_TEMPLATE, SPECIAL, tiny_module, tiny_tokenizer, write_rows
 
@@ -108,18 +108,20 @@ def school(folder):
     return recipe, teachers
 
 
-class Staff:
-    """A recipe's teachers in this process, and its algorithm with what they lend."""
+class LocalTeachers:
+    """A recipe's teachers in this process, and its algorithm with their output layers."""
 
     def __init__(self, inputs, device=CPU):
-        recipe, images = inputs.recipe, inputs.sight.store if inputs.sight else None
+        recipe, images = inputs.recipe, inputs.image_inputs.store if inputs.image_inputs else None
         self.hosts = {
-            index: TeacherHost(recipe, inputs.model, inputs.algorithm, index, device, images)
+            index: TeacherHost(
+                recipe, inputs.model, inputs.algorithm.teachers, inputs.algorithm.teacher_cache, index, device, images
+            )
             for index in inputs.algorithm.teacher_hosts
         }
-        lending = enumerate(inputs.algorithm.teachers if recipe.algorithm.type == "xtoken" else ())
-        lent = [LentTeacher(n, recipe.teachers[n], self.hosts[x.host].head().to(device), x.matrix) for n, x in lending]
-        self.algorithm = build_algorithm(recipe, lent)
+        infos = enumerate(inputs.algorithm.teachers if recipe.algorithm.spec.needs_teacher_heads else ())
+        heads = [TeacherHead(n, recipe.teachers[n], self.hosts[x.host].head().to(device), x.matrix) for n, x in infos]
+        self.algorithm = build_algorithm(recipe, heads)
 
     def teach(self, groups):
         for host in self.hosts.values():

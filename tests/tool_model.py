@@ -10,26 +10,25 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from pawl.components.backends import build_engine
-from pawl.components.episodes.building import build_director
-from pawl.components.inputs import Inputs, open_inputs
 from pawl.components.recipe.load import load_recipe
 from pawl.components.records import SAMPLER_LOGPROBS, Sampling, samples_of
-from pawl.components.rollout import roll_out
+from pawl.components.rollout.episode_scheduler import build_episode_scheduler
+from pawl.components.rollout.generation import roll_out
+from pawl.components.runs.backends import build_engine
+from pawl.components.runs.inputs import Inputs, open_inputs
+from pawl.infra.workers.gym import GymProcess
 from tests.reference import plain_logprobs
 from tests.tiny import SPECIAL, tiny_module
 
 # Like Qwen3's, it drops the reasoning of every turn that is over.
 TEMPLATE = (
-    "{{ bos_token }}{% if tools %}<|system|>tools</s>{# #}{% for x in tools if 'probe' in x.function.name %}"
-    "{{ x.function.name }}{% endfor %}{% endif %}"
+    "{{ bos_token }}{% if tools %}<|system|>{{ tools | map(attribute='function.name') | join(' ') }}</s>{% endif %}"
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content.split('</think>')[-1] }}{% for call in m.tool_calls or [] %}"
     "<call>{{ {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}</call>{% endfor %}"
     "</s>{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 # The model spells "got" letter by letter, which the tokenizer would not.
 _WORDS = ["<think>", "</think>", "<call>", "</call>", '{"name": "', '", "arguments": {"', "got", "the tool call could"]
-_OPENING = "<s><|system|>tools</s><|user|>"
 
 
 def _call(name, arguments):
@@ -73,11 +72,15 @@ def save_tool_model(folder):
     encode, rows = partial(tokenizer.encode, add_special_tokens=False), []
     for prompt, (calls, results, answer) in LESSONS.items():
         spelt = [id for letter in answer for id in encode(letter)] + encode("</s>")
-        given = encode(f"{_OPENING}{prompt}</s><|assistant|>"), encode(f"<|tool|>{results}</s><|assistant|>")
+        opening = f"<s><|system|>{'get_weather' if prompt == 'gym' else 'double'}</s><|user|>"
+        given = encode(f"{opening}{prompt}</s><|assistant|>"), encode(f"<|tool|>{results}</s><|assistant|>")
         said = encode(f"{calls}</s>")
         rows.append(
             (given[0] + said + given[1] + spelt, [-100] * len(given[0]) + said + [-100] * len(given[1]) + spelt)
         )
+        if "</think>" in calls:  # The history as the template rewrites it.
+            history = given[0] + encode(f"{calls.split('</think>')[-1]}</s>") + given[1]
+            rows.append((history + spelt, [-100] * len(history) + spelt))
     ids, labels = (
         torch.nn.utils.rnn.pad_sequence([torch.tensor(row[part]) for row in rows], True, padding)
         for part, padding in ((0, 0), (1, -100))
@@ -95,11 +98,11 @@ def save_tool_model(folder):
 
 @dataclass
 class Stage:
-    """A recipe's engine and director."""
+    """A recipe's engine and episode scheduler."""
 
     inputs: Inputs
     engine: object
-    director: object
+    episode_scheduler: object
 
     def decode(self, token_ids):
         return self.inputs.tokenizer.decode(token_ids)
@@ -108,7 +111,7 @@ class Stage:
         """The samples of the first rows, in the order of the file."""
         prompts = self.inputs.train.draw(draws or range(len(self.inputs.train)), None)
         decode = partial(self.inputs.tokenizer.decode, skip_special_tokens=True)
-        return samples_of(roll_out(self.engine, prompts, self.inputs.rollout_spec(), decode, self.director))
+        return samples_of(roll_out(self.engine, prompts, self.inputs.rollout_spec(), decode, self.episode_scheduler))
 
     def trained_text(self, sample):
         return self.decode(sample.token_ids[sample.loss_mask])
@@ -129,7 +132,11 @@ def staged(recipe, *overrides):
     inputs = open_inputs(load_recipe(recipe, overrides))
     recipe, model, cpu = inputs.recipe, inputs.model, torch.device("cpu")
     with (
-        contextlib.closing(build_engine(recipe, model, cpu, inputs.tokenizer.decode, sight=inputs.sight)) as engine,
-        contextlib.closing(build_director(recipe, model, inputs.train.renderer, inputs.episode_code)) as director,
+        contextlib.closing(
+            build_engine(recipe, model, cpu, inputs.tokenizer.decode, image_inputs=inputs.image_inputs)
+        ) as engine,
+        contextlib.closing(
+            build_episode_scheduler(recipe, model, inputs.train.renderer, inputs.episode_code, start_gym=GymProcess)
+        ) as episode_scheduler,
     ):
-        yield Stage(inputs, engine, director)
+        yield Stage(inputs, engine, episode_scheduler)

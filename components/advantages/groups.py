@@ -1,4 +1,4 @@
-"""Advantages relative to the other samples of the same prompt."""
+"""Advantages relative to other samples: to those of the same prompt, or by whitening to those of the whole step."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pawl.components.advantages.whitening import whiten
-from pawl.components.recipe.algorithms import AdvantageSettings
+from pawl.components.config.algorithms import AdvantageSettings
 
 _STD_EPSILON = 1e-6
+_LEAST_VARIANCE = 1e-8  # Keeps whitening from blowing rounding errors up into a signal.
 
 
 class GroupAdvantages(NamedTuple):
@@ -19,7 +19,7 @@ class GroupAdvantages(NamedTuple):
 
 
 def grpo_advantages(rewards: Tensor, group_ids: Tensor, settings: AdvantageSettings) -> GroupAdvantages:
-    """One advantage per sample, relative to the samples with the same group id. A lone sample is its own mean."""
+    """Return each sample's advantage over the samples with the same group id. A lone sample is its own baseline."""
     rewards = rewards.double()
     if not len(rewards):
         return GroupAdvantages(rewards, rewards, rewards)
@@ -40,7 +40,7 @@ def grpo_advantages(rewards: Tensor, group_ids: Tensor, settings: AdvantageSetti
 
 
 def gdpo_advantages(components: Mapping[str, Tensor], group_ids: Tensor, settings: AdvantageSettings) -> Tensor:
-    """Each named reward is normalised by itself, so that one with a large scale does not drown the others."""
+    """Return GDPO's advantages. Each named reward is normalised separately, so a large one cannot drown the others."""
     parts = [
         settings.weights.get(name, 1.0) * grpo_advantages(rewards, group_ids, settings).advantages
         for name, rewards in sorted(components.items())
@@ -50,7 +50,7 @@ def gdpo_advantages(components: Mapping[str, Tensor], group_ids: Tensor, setting
 
 
 def _group_members(group_ids: Tensor) -> tuple[Tensor, Tensor]:
-    """For each sample, the indices of its group padded to the largest group, and which of them are real."""
+    """Return, for each sample, its group's indices padded to the largest group, and a mask of the real ones."""
     _, group, sizes = group_ids.unique(return_inverse=True, return_counts=True)
     by_group = group.argsort(stable=True)
     offsets = torch.arange(int(sizes.max()), device=group_ids.device)
@@ -66,3 +66,17 @@ def _mean_and_std(values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     mean = shifted.sum(1) / count
     variance = ((shifted - mean[:, None]) * mask).square().sum(1) / (count - 1).clamp(min=1)
     return origin + mean, variance.sqrt()
+
+
+def whiten(values: Tensor, weights: Tensor, correction: int = 0) -> Tensor:
+    """Return the values with weighted mean 0 and variance 1, or zeros if they have no weight or no spread.
+
+    A `correction` of 1 uses the sample variance.
+    """
+    count = weights.sum()
+    if not count:
+        return torch.zeros_like(values)
+    shifted = values - values[weights.argmax()]
+    centred = shifted - (shifted * weights).sum() / count
+    variance = (centred.square() * weights).sum() / (count - correction).clamp(min=1)
+    return centred / variance.clamp(min=_LEAST_VARIANCE).sqrt()

@@ -1,1 +1,1 @@
-"""From files of rows to the prompts and examples of each step."""
+"""Datasets: the path from files of rows to the prompts and examples of each step."""

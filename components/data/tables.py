@@ -1,114 +1,107 @@
-"""Opening a dataset: files, a Hub id, a repository or a generator."""
+"""Opens a dataset from files, a Hub id, a repository or a generator, and applies the user's transform to its rows."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from pawl.components.data import paths, pictures, tool_tasks, word_problems
-from pawl.components.data.arrow_rows import arrow_rows, hub_rows, parquet_rows
-from pawl.components.data.columns import Columns
-from pawl.components.data.csv_rows import csv_rows
-from pawl.components.data.json_rows import json_rows
-from pawl.components.data.spool import NumberedRows, Origin, Piece, Table
-from pawl.components.data.text import open_text
-from pawl.components.data.transforming import transformed
-from pawl.components.environments import reasoning_tasks
+from pawl.components.config.data import DataSource
+from pawl.components.core import paths
+from pawl.components.core.user_code import described, load_function
+from pawl.components.data.generators import pictures, tool_tasks, word_problems
+from pawl.components.data.readers.file_rows import list_files, read_file
+from pawl.components.data.readers.hub import hub_table
+from pawl.components.data.readers.local import local_table
 from pawl.components.errors import InputError
-from pawl.components.recipe.data import DataSource
 from pawl.components.records import Row
-from pawl.components.storage.files import hash_file
+from pawl.components.rewards import reasoning_tasks
+from pawl.components.rows.columns import Columns
+from pawl.components.rows.row_store import SourceFile, Table
 
 RepositoryReader = Callable[[DataSource], Table]
 
+# For each built-in dataset and each of its subsets, the function from a split's name to its rows.
+_GENERATORS: dict[str, dict[str | None, Callable[[str], list[Row]]]] = {
+    word_problems.NAME: {x: partial(word_problems.generate, subset=x) for x in (None, *word_problems.SUBSETS)},
+    pictures.NAME: {None: pictures.generate},
+    **{name: {None: partial(tool_tasks.generate, name)} for name in tool_tasks.GENERATORS},
+}
+_GENERATED = (*_GENERATORS, reasoning_tasks.NAME)
 
-def open_table(source: DataSource, held_out: bool, read_repository: RepositoryReader | None = None) -> Table:
+
+def open_table(
+    source: DataSource,
+    held_out: bool,
+    read_repository: RepositoryReader | None = None,
+    held_out_files: Collection[Path] = (),
+) -> Table:
+    """Open a dataset's rows. The `held_out_files` are left out of a folder or a pattern."""
     if source.transform:
-        return transformed(open_table(replace(source, transform=None, options={}), held_out, read_repository), source)
+        table = open_table(replace(source, transform=None, options={}), held_out, read_repository, held_out_files)
+        return _transformed(table, source.transform, source.options)
     if source.options and source.name != reasoning_tasks.NAME:
         raise InputError(f"{source.name or source.repo}: only {reasoning_tasks.NAME} or a transform takes options")
     if source.name is None:
         if read_repository is None:
             raise InputError(f"{source.repo}: data in a repository is read through pawl.pipelines")
         return read_repository(source)
-    if paths.is_hub_id(source.name):
-        piece, rows = hub_rows(source, held_out)
-        return Table(piece.name, [(piece, rows)])
-    path = Path(source.name).expanduser()
-    if source.name in _GENERATED and not path.exists():
-        return _GENERATED[source.name](source, source.split or ("validation" if held_out else "train"))
-    if source.subset or source.split or source.revision:
-        raise InputError(f"{path}: subset, split and revision are for Hub datasets, not files")
-    return read_table(path, Columns.of(source))
+    if is_local(source):
+        return local_table(source, held_out, held_out_files)
+    if source.name in _GENERATED:
+        return _generated_table(source, source.split or ("validation" if held_out else "train"))
+    return hub_table(source, held_out)
+
+
+def is_local(source: DataSource) -> bool:
+    """Return whether a source names a file, a folder or a pattern."""
+    if source.name is None or paths.is_hub_id(source.name):
+        return False
+    return source.name not in _GENERATED or Path(source.name).exists()
 
 
 def read_table(path: Path, columns: Columns = Columns()) -> Table:  # noqa: B008 (frozen)
-    """The rows of a file, or of all the files that a folder or a glob stands for."""
-    return Table(str(path), (read_file(file, str(file), {}, columns) for file in paths.row_files(path)))
+    """Read the rows of a file, or of all the files that a folder or a pattern stands for, whatever their splits."""
+    return Table(str(path), (read_file(file, str(file), {}, columns) for file in list_files(path, columns).rows))
 
 
-def read_file(path: Path, name: str, origin: Origin, columns: Columns) -> tuple[Piece, NumberedRows]:
-    """`name` and `origin` say what the file is a copy of, if it is one."""
-    suffix = paths.format_suffix(path)
-    try:  # A pipe can be read only once.
-        origin = (origin or {"path": name}) | {"sha256": None if path.is_fifo() else hash_file(path)}
-    except OSError as error:
-        raise InputError(f"{name}: {error.strerror}") from None
-    if suffix in paths.UNREADABLE_SUFFIXES:
-        raise InputError(f"{name}: {suffix} files cannot be read; convert it to JSONL, CSV or Parquet")
-    if suffix == paths.ARROW_SUFFIX:
-        return Piece(name, "row", origin), arrow_rows(path, name)
-    if suffix in paths.PARQUET_SUFFIXES:
-        return Piece(name, "row", origin), parquet_rows(path, name)
-    return Piece(name, "line", origin), _text_rows(path, name, columns.known_names())
+def _generated_table(source: DataSource, split: str) -> Table:
+    name, origin = str(source.name), {}
+    if source.revision or split not in ("train", "validation"):
+        raise InputError(f"{name} has the splits train and validation, and no revisions")
+    if name == reasoning_tasks.NAME:
+        rows = reasoning_tasks.generate(source.subset, split, source.options)
+        origin = {"version": reasoning_tasks.package_version(), "subset": source.subset, "options": source.options}
+        name = f"{name} {source.subset}"
+    elif generate := _GENERATORS[name].get(source.subset or None):
+        rows = [json.dumps(row).encode() for row in generate(split)]
+    else:
+        subsets = " and ".join(filter(None, _GENERATORS[name]))
+        raise InputError(f"{name} has the subsets {subsets}" if subsets else f"{name} has no subsets")
+    return Table(name, [(SourceFile(name, "row", {"built_in": name, "split": split, **origin}), enumerate(rows, 1))])
 
 
-def _text_rows(path: Path, name: str, known_names: Collection[str]) -> Iterator[tuple[int, bytes]]:
-    suffix = paths.format_suffix(path)
-    with open_text(path, name) as stream:
-        if suffix in paths.CSV_SUFFIXES:
-            yield from csv_rows(stream, name, known_names, tabs=suffix != ".csv")
-        else:
-            yield from json_rows(stream, name, may_be_wrapped=suffix == ".json")
+def _transformed(table: Table, reference: str, options: dict[str, Any]) -> Table:
+    """Apply the user's transform to a table. The lineage hashes the new rows, so the code needs no hash."""
+    last = -1
 
+    def read() -> Iterator[dict[str, object]]:
+        nonlocal last
+        for last, row in enumerate(table):  # noqa: B007 (an error names the last row read)
+            yield row
 
-def _word_problems(source: DataSource, split: str) -> Table:
-    name = word_problems.NAME
-    if source.subset not in (None, *word_problems.SUBSETS) or source.revision or split not in word_problems.SPLITS:
-        subsets, splits = " and ".join(word_problems.SUBSETS), " and ".join(word_problems.SPLITS)
-        raise InputError(f"{name} has the subsets {subsets}, the splits {splits}, and no revisions")
-    return _generated(name, split, (json.dumps(row).encode() for row in word_problems.generate(split, source.subset)))
+    def written() -> Iterator[bytes]:
+        try:
+            for row in load_function(reference, "transform")(read(), **options):
+                yield json.dumps(row, ensure_ascii=False).encode()
+        except Exception as error:
+            where = table.where(last) if last >= 0 else table.name
+            raise InputError(f"{where}: the transform {reference} failed: {described(error, 'transform')}") from None
 
-
-def _plain_task(
-    generate: Callable[[str], Iterable[Row]], splits: Collection[str], source: DataSource, split: str
-) -> Table:
-    name = str(source.name)
-    if source.subset or source.revision or split not in splits:
-        raise InputError(f"{name} has the splits {' and '.join(splits)}, and no subsets or revisions")
-    return _generated(name, split, (json.dumps(row).encode() for row in generate(split)))
-
-
-def _reasoning_task(source: DataSource, split: str) -> Table:
-    name = reasoning_tasks.NAME
-    if source.revision or split not in reasoning_tasks.SIZES:
-        raise InputError(f"{name} has the splits {' and '.join(reasoning_tasks.SIZES)}, and no revisions")
-    rows = reasoning_tasks.generate(source.subset, split, source.options)
-    origin = {"version": reasoning_tasks.package_version(), "subset": source.subset, "options": source.options}
-    return _generated(f"{name} {source.subset}", split, rows, **origin)
-
-
-def _generated(name: str, split: str, rows: Iterable[bytes], **origin: object) -> Table:
-    return Table(name, [(Piece(name, "row", {"built_in": name, "split": split, **origin}), enumerate(rows, 1))])
-
-
-_GENERATED: dict[str, Callable[[DataSource, str], Table]] = {
-    word_problems.NAME: _word_problems,
-    pictures.NAME: partial(_plain_task, pictures.generate, pictures.SPLITS),
-    reasoning_tasks.NAME: _reasoning_task,
-    **{
-        name: partial(_plain_task, partial(tool_tasks.generate, name), tool_tasks.SPLITS)
-        for name in tool_tasks.GENERATORS
-    },
-}
+    name = f"{table.name} after {reference.rpartition(':')[2]}"
+    origins = [file.origin for file in table.files]
+    delimiters = {file.delimiter for file in table.files}
+    origin = origins[0] if len(origins) == 1 else {"files": origins}
+    file = SourceFile(name, "row", origin, delimiters.pop() if len(delimiters) == 1 else None, table.notes())
+    return Table(name, [(file, enumerate(written(), 1))])

@@ -1,1 +1,1 @@
-"""Teachers: asking them, keeping their answers, and bridging another tokenizer."""
+"""Running teachers, caching their outputs, and comparing them with a student that has another tokenizer."""

@@ -1,4 +1,4 @@
-"""A teacher's answers, kept under a hash of what it was asked. Runs share them, and may lose them at any time."""
+"""A cache of teachers' outputs, keyed by a hash of the request. Runs share it, and entries may vanish at any time."""
 
 import contextlib
 import shutil
@@ -10,17 +10,32 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from pawl.components.storage.files import arrays_digest, write_atomically
+from pawl.components.config.algorithms import OfflineTeacherSettings
+from pawl.components.config.schema import Recipe
+from pawl.components.core.files import arrays_digest, write_atomically
+from pawl.components.core.home import private_folder
+from pawl.components.errors import InputError
 
 _UNUSED_SECONDS = 30 * 86_400
-_SPARE_BYTES = 5 << 30  # Of the disk, which the run's own files need more.
+_SPARE_BYTES = 5 << 30  # Disk space that the cache leaves free for the run's files.
 _ENTRIES = f"{'[0-9a-f]' * 2}/{'[0-9a-f]' * 62}.answer"  # The folder may hold other things too.
 
 
-class AnswerCache:
-    """A folder that is damaged, full or read-only costs time and nothing else."""
+def teacher_cache_folder(recipe: Recipe) -> Path | None:
+    """Return the folder in which the recipe caches its teachers' outputs, or None if it caches none."""
+    algorithm = recipe.algorithm
+    if not isinstance(algorithm, OfflineTeacherSettings) or not algorithm.cache_gb:
+        return None
+    folder = Path(algorithm.cache).expanduser().absolute() if algorithm.cache else private_folder("teachers")
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is not a folder", key="algorithm.cache")
+    return folder
 
-    def __init__(self, folder: Path, most_bytes: float, writers: int = 1) -> None:
+
+class AnswerCache:
+    """The cache in one folder. If that is damaged, full or read-only, the outputs are just computed again."""
+
+    def __init__(self, folder: Path, max_bytes: float, writers: int = 1) -> None:
         self._folder, used = folder, 0
         for path in folder.glob(_ENTRIES):
             with contextlib.suppress(OSError):
@@ -28,7 +43,7 @@ class AnswerCache:
                     path.unlink()
                 else:
                     used += status.st_size
-        self._room = (most_bytes - used) / writers
+        self._room = (max_bytes - used) / writers
 
     def get(self, key: str) -> dict[str, np.ndarray] | None:
         try:

@@ -1,62 +1,67 @@
-"""One copy of a checkpoint, which answers for all of a recipe's teachers that have its weights."""
+"""One loaded checkpoint, which serves all of a recipe's teachers that have the same weights."""
 
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from pawl.components.algorithm_inputs import AlgorithmInputs
+from pawl.components.config.algorithms import OfflineTeacherSettings
+from pawl.components.config.images import ImageSettings
+from pawl.components.config.schema import Recipe
+from pawl.components.core.files import arrays_digest, digest_of
+from pawl.components.core.hardware import choose_dtype
 from pawl.components.distillation.cache import AnswerCache
 from pawl.components.distillation.frozen_model import Answer, FrozenModel, Question
-from pawl.components.distillation.inputs import as_model
-from pawl.components.distillation.lent import FrozenHead
+from pawl.components.distillation.inputs import TeacherInfo, as_model
 from pawl.components.distillation.teacher import Teacher, question_of
-from pawl.components.images.sight import Sight, open_format
+from pawl.components.distillation.teacher_head import FrozenHead
+from pawl.components.images.inputs import ImageInputs
 from pawl.components.images.store import ImageStore
-from pawl.components.models.division import largest
-from pawl.components.models.files import ModelInfo
-from pawl.components.models.hardware import choose_dtype
-from pawl.components.recipe.algorithms import TaughtOfflineSettings
-from pawl.components.recipe.images import ImageSettings
-from pawl.components.recipe.schema import Recipe
+from pawl.components.kernels.parallel_groups import largest
+from pawl.components.models.files import ModelInfo, open_format
 from pawl.components.records import Annotation, Group, Sample, samples_of
-from pawl.components.storage.files import arrays_digest, digest_of
 
 
 class TeacherHost:
-    """It joins the default process group, if there is one. `counts` has the tokens that it computed or found cached."""
+    """A teacher model and its cache, sharded over the default process group if the recipe asks for that.
+
+    `counts` has the numbers of tokens that were `computed` and that were found `cached`.
+    """
 
     def __init__(
         self,
         recipe: Recipe,
         student: ModelInfo,
-        inputs: AlgorithmInputs,
+        teachers: Sequence[TeacherInfo],
+        cache: Path | None,
         index: int,
         device: torch.device,
         images: ImageStore | None = None,
         copies: int = 1,
     ) -> None:
-        self._recipe, self._student, self._infos, self._device = recipe, student, inputs.teachers, device
-        self._info, self._settings = inputs.teachers[index], as_model(recipe, index)
-        self._teachers = [Teacher(recipe, n, student, x) for n, x in enumerate(inputs.teachers) if x.host == index]
+        self._recipe, self._student, self._infos, self._device = recipe, student, teachers, device
+        self._info, self._settings = teachers[index], as_model(recipe, index)
+        self._teachers = [Teacher(recipe, n, student, x) for n, x in enumerate(teachers) if x.host == index]
         image_format = open_format(self._settings, self._info.model.files.local_folder())
         limits = recipe.data.images or ImageSettings()
-        self._sight = Sight(image_format, limits, images or ImageStore()) if image_format else None
+        self._image_inputs = ImageInputs(image_format, limits, images or ImageStore()) if image_format else None
         self._cache, self.counts = None, Counter[str]()
-        if isinstance(recipe.algorithm, TaughtOfflineSettings) and inputs.teacher_cache:
-            self._cache = AnswerCache(inputs.teacher_cache, recipe.algorithm.cache_gb * 1e9, copies)
+        if isinstance(recipe.algorithm, OfflineTeacherSettings) and cache:
+            self._cache = AnswerCache(cache, recipe.algorithm.cache_gb * 1e9, copies)
         self._is_sharded = recipe.teachers[index].shard and dist.is_initialized()
         self._model: FrozenModel | None = None
-        if self._cache is None or self._is_sharded:  # Otherwise it may never be needed.
+        if self._cache is None or self._is_sharded:  # With a warm cache, the model may never be needed.
             self._loaded()
 
-    def anyone_has(self, work: bool) -> bool:
-        """The ranks of a sharded model must all call `annotate` for as long as one has to."""
+    def any_rank_has_work(self, work: bool) -> bool:
+        """Return whether any rank has work. All ranks of a sharded model must call `annotate` while one does."""
         ranks = dist.group.WORLD if self._is_sharded else None
         return bool(largest(torch.tensor(int(work), device=self._device), ranks))
 
     def head(self, is_wanted: bool = True) -> FrozenHead | None:
+        """Return the output layer if `is_wanted`. Every rank of a sharded model must call this, to gather the layer."""
         head = self._loaded().head() if is_wanted or self._is_sharded else None
         return head if is_wanted else None
 
@@ -69,20 +74,20 @@ class TeacherHost:
             self._model.wake()
 
     def annotate(self, groups: Sequence[Group], held_out: bool = False) -> dict[str, Annotation]:
-        """For every sample. Those of other teachers get an empty one."""
+        """Return the teacher outputs for every sample. A sample of another host's teacher gets an empty annotation."""
         question = question_of(self._recipe, self._student, self._infos, held_out)
         notes = {sample.id: Annotation() for sample in samples_of(groups)}
         for teacher in self._teachers:
             for id, note in teacher.annotate(groups, question, self._ask).items():
-                notes[id] = Annotation(
-                    {**notes[id].columns, **note.columns}, teaching={**notes[id].teaching, **note.teaching}
-                )
+                columns = {**notes[id].columns, **note.columns}
+                outputs = {**notes[id].teacher_outputs, **note.teacher_outputs}
+                notes[id] = Annotation(columns, teacher_outputs=outputs)
         return notes
 
     def _loaded(self) -> FrozenModel:
         if self._model is None:
             self._model = FrozenModel(
-                self._info.model.files, self._settings, self._device, self._sight, self._is_sharded
+                self._info.model.files, self._settings, self._device, self._image_inputs, self._is_sharded
             )
         return self._model
 
@@ -102,8 +107,8 @@ class TeacherHost:
         return answers
 
     def _key(self, passage: Sample, question: Question) -> str:
-        """Nothing of the student is in it, besides the tokens."""
+        """Return a passage's cache key. It depends on the student only through the tokens, so runs share entries."""
         tokens = arrays_digest({"ids": passage.token_ids.astype("int64"), "mask": passage.loss_mask})
-        images = (passage.media, self._sight.format.digest) if self._sight else None
+        images = (passage.media, self._image_inputs.format.digest) if self._image_inputs else None
         arithmetic = self._device.type, str(choose_dtype(self._settings.precision, self._device))
         return digest_of(self._info.digest, arithmetic, question, tokens, images)

@@ -1,10 +1,10 @@
-"""Making a projection matrix from two tokenizers. Only its entries are ever held, a few for each token."""
+"""Building a projection matrix from two tokenizers. Only its few entries per token are ever held in memory."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from pawl.components.data.rendering import Renderer
+from pawl.components.chat.rendering import Renderer
 from pawl.components.distillation.projection import Projection
 from pawl.components.distillation.translation import end_of_turn
 from pawl.components.distillation.vocabulary import Vocabulary
@@ -14,7 +14,7 @@ _BATCH = 4096
 
 
 def build_projection(student: Vocabulary, teacher: Vocabulary, top_k: int) -> Projection:
-    """A token that both have leads to itself. Any other leads to its pieces, and to tokens that it is a piece of."""
+    """Map each student token to the same teacher token, or else to its pieces and the tokens that it is a piece of."""
     exact = _exact_matches(student, teacher)
     forward, backward = _pieces(student, teacher), _pieces(teacher, student)
     rows, columns = np.concatenate([forward[0], backward[1]]), np.concatenate([forward[1], backward[0]])
@@ -30,28 +30,27 @@ def build_projection(student: Vocabulary, teacher: Vocabulary, top_k: int) -> Pr
     indices[rows[kept], slots[kept]], weights[rows[kept], slots[kept]] = columns[kept], sums[kept]
     indices[list(exact), 0], weights[list(exact), 0] = list(exact.values()), 1
     weights /= weights.sum(1, keepdims=True).clip(min=1e-30)
-    return Projection(
-        indices, weights.astype(np.float32), (student.name, teacher.name), (student.digest, teacher.digest)
-    )
+    names, digests = (student.name, teacher.name), (student.digest, teacher.digest)
+    return Projection(indices, weights.astype(np.float32), names, digests)
 
 
 def _exact_matches(student: Vocabulary, teacher: Vocabulary) -> dict[int, int]:
-    """Ordinary tokens by their bytes. Special ones by their role, or else by their name."""
+    """Match ordinary tokens by their bytes, and special tokens by their role or else by their name."""
     by_name = {teacher.pieces[id]: id for id in sorted(teacher.special)}
     known = ((id, by_name if id in student.special else teacher.ids, piece) for id, piece in enumerate(student.pieces))
     matches = {id: table[piece] for id, table, piece in known if piece and piece in table}
-    own_end, end = (end_of_turn(Renderer(side.tokenizer, {}), side.special) for side in (student, teacher))
+    our_end, end = (end_of_turn(Renderer(side.tokenizer, {}), side.special) for side in (student, teacher))
     roles = [[getattr(x.tokenizer, f"{role}_token_id") for x in (student, teacher)] for role in ("unk", "pad", "bos")]
     # Last, as the token that ends an answer may have the other roles too.
-    roles += [[student.tokenizer.eos_token_id, end], [own_end, end]]
-    return matches | {own: theirs for own, theirs in roles if own is not None and theirs is not None}
+    roles += [[student.tokenizer.eos_token_id, end], [our_end, end]]
+    return matches | {ours: theirs for ours, theirs in roles if ours is not None and theirs is not None}
 
 
 def _pieces(source: Vocabulary, target: Vocabulary) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The source's tokens that the target lacks, the target's first pieces of each, and their weights."""
+    """Return (source id, target id, weight) arrays that split each token that the target lacks into pieces."""
     lacking = [id for id, x in enumerate(source.pieces) if x and id not in source.special and x not in target.ids]
     owners, pieces, weights = list[int](), list[int](), list[float]()
-    shares = [[_DECAY**place * (1 - _DECAY) / (1 - _DECAY**n) for place in range(n)] for n in range(_PIECES + 1)]
+    weights_of = [[_DECAY**index * (1 - _DECAY) / (1 - _DECAY**n) for index in range(n)] for n in range(_PIECES + 1)]
     for start in range(0, len(lacking), _BATCH):
         ids = lacking[start : start + _BATCH]
         texts = [spelt.decode(errors="replace") for spelt in source.spell(ids)]
@@ -62,12 +61,12 @@ def _pieces(source: Vocabulary, target: Vocabulary) -> tuple[np.ndarray, np.ndar
             found = found[:_PIECES]
             owners += [id] * len(found)
             pieces += found
-            weights += shares[len(found)]
+            weights += weights_of[len(found)]
     return np.array(owners, dtype=np.int64), np.array(pieces, dtype=np.int64), np.array(weights)
 
 
 def _longest_first(spelt: bytes, target: Vocabulary) -> Iterator[int]:
-    """As far as the target can spell it."""
+    """Yield the target's ids that spell the bytes, longest match first, until none matches."""
     for _ in range(_PIECES):
         length = next((length for length in range(len(spelt), 0, -1) if spelt[:length] in target.ids), 0)
         if not length:

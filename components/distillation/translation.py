@@ -1,4 +1,4 @@
-"""A student's sample as a teacher with another tokenizer reads it: a passage for each of the student's turns."""
+"""Re-tokenising a student's sample for a teacher with another tokenizer, as one passage per trained turn."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -7,21 +7,20 @@ from functools import cached_property
 
 import numpy as np
 
-from pawl.components.data.messages import Conversation, say
-from pawl.components.data.rendering import Renderer
-from pawl.components.distillation.alignment import Chunk, align_by_bytes, ends_from_offsets, shifted
-from pawl.components.distillation.nemo_alignment import align_like_nemo
+from pawl.components.chat.rendering import Renderer
+from pawl.components.distillation.alignment import Chunk, align_by_bytes, align_like_nemo, ends_from_offsets, shifted
 from pawl.components.distillation.vocabulary import Vocabulary
 from pawl.components.models.files import ModelInfo
-from pawl.components.records import Sample, runs_of
+from pawl.components.records import Sample, true_spans
+from pawl.components.rows.messages import Conversation, say
 
-_MARK = "\ue000"
+_PLACEHOLDER = "\ue000"
 
 
 @dataclass(frozen=True)
 class Translation:
     passages: list[Sample]  # In the teacher's tokens. Their trained ones spell the student's turns.
-    chunks: list[Chunk]  # Of each side's trained tokens, end to end.
+    chunks: list[Chunk]  # They index each side's trained tokens, concatenated over the turns.
 
 
 @dataclass(frozen=True)
@@ -34,44 +33,46 @@ class Translator:
     like_nemo: bool = False
 
     def translate(self, sample: Sample, histories: Sequence[Conversation] = ()) -> Translation:
-        """`histories` lead up to each turn. With them and a chat template, the teacher is prompted in its own way."""
-        turns = [(context, slice(*run)) for context in sample.contexts() for run in runs_of(context.loss_mask)]
+        """Return the sample in the teacher's tokens. `histories` are the conversations before each trained turn.
+
+        With them and a chat template, the teacher is prompted in its own format. Otherwise it reads the student's text.
+        """
+        turns = [(context, slice(*run)) for context in sample.contexts() for run in true_spans(context.loss_mask)]
         is_cut = sample.finish_reason == "length"
         is_known = len(histories) == len(turns) or (is_cut and len(histories) > len(turns))
         passages, chunks, counts = list[Sample](), list[Chunk](), [0, 0]
         for number, (context, span) in enumerate(turns):
             history = histories[number] if is_known else None
             before, turn = context.token_ids[: span.start].tolist(), context.token_ids[span].tolist()
-            opening, text = self._own_prompt(history) or self._same_prompt(before)
-            prompt, scored, found = self._turn(opening, text, turn, is_cut and number == len(turns) - 1)
+            leading_ids, text = self._templated_prompt(history) or self._copied_prompt(before)
+            prompt, scored, found = self._turn(leading_ids, text, turn, is_cut and number == len(turns) - 1)
             scored = scored[: max(self.model.max_length - len(prompt), 0)]
             chunks += [shifted(chunk, *counts) for chunk in found if chunk.teacher.stop <= len(scored)]
             if scored:
                 ids = np.array(prompt + scored, dtype=np.int32)
-                passages.append(
-                    Sample(f"{sample.id}.{number}", sample.group_id, ids, np.arange(len(ids)) >= len(prompt))
-                )
+                mask = np.arange(len(ids)) >= len(prompt)
+                passages.append(Sample(f"{sample.id}.{number}", sample.group_id, ids, mask))
             counts = [counts[0] + len(turn), counts[1] + len(scored)]
         return Translation(passages, chunks)
 
-    def _own_prompt(self, history: Conversation | None) -> tuple[list[int], str] | None:
+    def _templated_prompt(self, history: Conversation | None) -> tuple[list[int], str] | None:
         if history is None or self.renderer.is_plain(history):
             return None
         try:
             return [], self.renderer.text(history, to_continue=True)
-        except ValueError:  # Its template has no place for tools, say. The student's text has.
+        except ValueError:  # Its template may not support tools, say. The student's text is used instead.
             return None
 
-    def _same_prompt(self, ids: list[int]) -> tuple[list[int], str]:
-        # Some tokenizers call the start of every turn their first token. One that only opens a text, they add.
+    def _copied_prompt(self, ids: list[int]) -> tuple[list[int], str]:
+        # Drop the student's BOS only if its tokenizer adds one. In some tokenizers that token begins every turn.
         has_start = ids[:1] == [self.student.tokenizer.bos_token_id] == self.student.tokenizer.encode("a")[:1]
         text = _as_text(b"".join(self.student.spell(ids[has_start:])))
-        return self.renderer.opening(Conversation([], is_text=True), self.renderer.encode(text[:100])), text
+        return self.renderer.leading_ids(Conversation([], is_text=True), self.renderer.encode(text[:100])), text
 
     def _turn(
-        self, opening: list[int], prompt_text: str, turn: list[int], is_cut: bool
+        self, leading_ids: list[int], prompt_text: str, turn: list[int], is_cut: bool
     ) -> tuple[list[int], list[int], list[Chunk]]:
-        """The teacher's ids of the prompt and of the turn, and the chunks."""
+        """Return the teacher's ids for the prompt and for the turn, and the turn's chunks."""
         has_end = turn[-1] in self.student_stops
         body = turn[:-1] if has_end else turn
         pieces = self.student.spell(body)
@@ -79,10 +80,10 @@ class Translator:
         prompt, scored, offsets, is_one_piece = self._encode(prompt_text, text)
         theirs = self.teacher.spell(scored)
         if self.like_nemo:
-            own = [token or "" for token in self.student.tokenizer.convert_ids_to_tokens(body)]
-            chunks = align_like_nemo(own, self.teacher.tokenizer.convert_ids_to_tokens(scored))
+            ours = [token or "" for token in self.student.tokenizer.convert_ids_to_tokens(body)]
+            chunks = align_like_nemo(ours, self.teacher.tokenizer.convert_ids_to_tokens(scored))
         elif b"".join(theirs) == text.encode():
-            # Broken characters count as exact, so that the teacher's dislike of their stand-ins reaches the student.
+            # Broken characters count as exact, so that the teacher's low score for them reaches the student.
             chunks = [chunk._replace(is_exact=True) for chunk in align_by_bytes(pieces, theirs)]
         else:
             chunks = align_by_bytes(pieces, theirs, ends_from_offsets(text, offsets), may_add_space=is_one_piece)
@@ -91,10 +92,13 @@ class Translator:
             scored = [*scored, self._end]
         elif is_cut and not self.like_nemo:  # The teacher might have gone on within the same token.
             chunks = chunks[:-1]
-        return opening + prompt or [self._start], scored, chunks
+        return leading_ids + prompt or [self._start], scored, chunks
 
     def _encode(self, prompt: str, text: str) -> tuple[list[int], list[int], list[tuple[int, int]], bool]:
-        """In one piece, as the teacher knows text, unless a token would then lie across the start of the turn."""
+        """Encode prompt and turn together, or separately if a token would straddle the start of the turn.
+
+        Return the prompt's ids, the turn's ids, the turn's character offsets, and whether they were encoded together.
+        """
         ids, offsets = self._with_offsets(prompt + text)
         first = next((index for index, (_, end) in enumerate(offsets) if end > len(prompt)), len(ids))
         alone = self.renderer.encode(prompt)
@@ -112,15 +116,16 @@ class Translator:
 
     @property
     def _start(self) -> int:
-        """For a text with nothing before it."""
+        """The token to put before a text that has no prompt."""
         tokenizer = self.teacher.tokenizer
         return next((id for id in (tokenizer.bos_token_id, tokenizer.eos_token_id) if id is not None), 0)
 
 
 def end_of_turn(renderer: Renderer, special: Collection[int]) -> int | None:
-    """The token with which the model ends an answer."""
+    """Return the id of the token with which the model ends an answer."""
+    exchange = Conversation([say("user", "a"), say("assistant", _PLACEHOLDER)])
     try:
-        closing = renderer.text(Conversation([say("user", "a"), say("assistant", _MARK)])).rpartition(_MARK)[2]
+        closing = renderer.text(exchange).rpartition(_PLACEHOLDER)[2]
     except ValueError:
         closing = ""
     unknown = renderer.tokenizer.unk_token_id
@@ -129,5 +134,5 @@ def end_of_turn(renderer: Renderer, special: Collection[int]) -> int | None:
 
 
 def _as_text(spelt: bytes) -> str:
-    """A student may sample bytes that are no UTF-8. Each becomes one control character, so offsets stay as they are."""
+    """Decode sampled bytes. Each byte that is invalid UTF-8 becomes one control character, which keeps the offsets."""
     return re.sub("[\udc80-\udcff]", "\x1a", spelt.decode(errors="surrogateescape"))

@@ -1,4 +1,4 @@
-"""The bytes that a tokenizer's tokens stand for, which are what two tokenizers can be compared by."""
+"""The bytes that each token stands for, by which two tokenizers can be compared."""
 
 import json
 import re
@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+from pawl.components.core.files import digest_of
 from pawl.components.errors import InputError
-from pawl.components.storage.files import digest_of
 
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 # Byte-level BPE writes a printable byte as itself, and the others in order from U+0100 on.
-_BYTE_OF = {0x100 + place: byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+_BYTE_OF = {0x100 + index: byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _PROBE = "a tokenised 12"
 
@@ -39,17 +39,17 @@ class Vocabulary:
 
     @cached_property
     def digest(self) -> str:
-        """Of which id is which token. A chat template has no part in it."""
+        """A hash of the mapping from tokens to ids. The chat template does not affect it."""
         return digest_of(self.tokenizer.get_vocab())
 
     @cached_property
     def ids(self) -> dict[bytes, int]:
-        """Of the ordinary tokens. Where a byte has a fallback token too, the one that text is encoded to wins."""
+        """The ordinary tokens' ids by their bytes. A regular token wins over a byte-fallback token for one byte."""
         tokens = sorted(self.tokenizer.get_vocab().items(), key=lambda x: (not _BYTE_TOKEN.fullmatch(x[0]), -x[1]))
         return {self.pieces[id]: id for _, id in tokens if id not in self.special}
 
     def spell(self, ids: Iterable[int]) -> list[bytes]:
-        """A model may sample an id from its padding, which stands for nothing."""
+        """Return each id's bytes. A model may sample an id from its vocabulary's padding, which spells nothing."""
         return [self.pieces[id] if id < len(self.pieces) else b"" for id in ids]
 
 

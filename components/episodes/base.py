@@ -1,4 +1,4 @@
-"""What the author of an environment works with. Importing it takes no time."""
+"""The types that a user's episode class works with. This module must stay instant to import."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls. Each reads a reply, without its reasoning, into text and calls.
+"""The syntaxes in which models write tool calls. Each splits a reply, without its reasoning, into text and calls.
 
 transformers' own parser gives up on a whole reply for one malformed call, and strips the indentation of code in an
 XML argument. So it serves only for formats that are not read here.
@@ -7,56 +7,66 @@ XML argument. So it serves only for formats that are not read here.
 import ast
 import json
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from pawl.components.episodes.toolbox import ToolCall
+from pawl.components.chat.probes import CALL_ID, TOOL_NAME
+from pawl.components.episodes.turns import ToolCall
 
 Properties = Mapping[str, Mapping[str, Any]]  # The schema of each argument, by tool.
-Piece = str | ToolCall
+ReplyPart = str | ToolCall
 
 _BETWEEN_VALUES = re.compile(r"[\s,;]*")
 _NAME = re.compile(r"""["']name["']\s*:\s*["']([\w.-]{1,64})["']""")
 
 
 class Syntax(Protocol):
-    def read(self, text: str, tools: Properties) -> Iterator[Piece]:
-        """The text outside calls and the calls, in order."""
+    def read(self, text: str, tools: Properties) -> Iterator[ReplyPart]:
+        """Yield the calls and the text around them, in order."""
+
+
+class _Tagged(ABC):
+    """A syntax in which each call begins with the tag `opener`."""
+
+    opener: str
+
+    def read(self, text: str, tools: Properties) -> Iterator[ReplyPart]:
+        at = 0
+        while (start := text.find(self.opener, at)) >= 0:
+            yield text[at:start]
+            calls, at = self._read_calls(text, start + len(self.opener), tools)
+            yield from calls
+        yield text[at:]
+
+    @abstractmethod
+    def _read_calls(self, text: str, at: int, tools: Properties) -> tuple[list[ToolCall], int]:
+        """Return the calls that begin at the index `at`, right after a tag, and the index at which they end."""
 
 
 @dataclass(frozen=True)
-class MarkedJson:
-    """`{"name": ..., "arguments": {...}}`, or a list of those, after a marker: Hermes, Qwen, earlier Mistral."""
+class MarkedJson(_Tagged):
+    """`{"name": ..., "arguments": {...}}`, or a list of those, after a tag: Hermes, Qwen, earlier Mistral."""
 
     opener: str
     closer: str  # May be empty.
 
-    def read(self, text: str, tools: Properties) -> Iterator[Piece]:
-        at = 0
-        while (start := text.find(self.opener, at)) >= 0:
-            yield text[at:start]
-            at = start + len(self.opener)
-            try:
-                # The JSON decides where a call ends, since a marker may occur in one of its strings.
-                values, end = _json_values(text, at)
-                if not text.startswith(self.closer, end):
-                    raise ValueError(f"it must end with {self.closer} right after its JSON")
-            except ValueError as error:
-                end = _end_of_call(text, at, self.opener, self.closer)
-                yield _malformed(_name_in(text[at:end]), error)
-                at = end
-            else:
-                yield from map(_call_from_json, values)
-                at = end + len(self.closer)
-        yield text[at:]
+    def _read_calls(self, text: str, at: int, tools: Properties) -> tuple[list[ToolCall], int]:
+        try:
+            values, end = _json_values(text, at)  # The JSON decides where a call ends, as its strings may hold a tag.
+            if not text.startswith(self.closer, end):
+                raise ValueError(f"it must end with {self.closer} right after its JSON")
+        except ValueError as error:
+            end = _end_of_call(text, at, self.opener, self.closer)
+            return [_malformed(_name_in(text[at:end]), error)], end
+        return list(map(_call_from_json, values)), end + len(self.closer)
 
 
-@dataclass(frozen=True)
 class BareJson:
     """A reply that is nothing but `{"name": ..., "parameters": {...}}`: Llama 3. Other JSON is an answer."""
 
-    def read(self, text: str, tools: Properties) -> Iterator[Piece]:
+    def read(self, text: str, tools: Properties) -> Iterator[ReplyPart]:
         body = text.strip().removeprefix("<|python_tag|>").lstrip()
         name = _name_in(body)
         is_like_call = name in tools or (name and re.search(r"""["'](parameters|arguments)["']\s*:""", body))
@@ -72,53 +82,76 @@ class BareJson:
             yield body[at:]
 
 
-@dataclass(frozen=True)
-class NamedJson:
+class NamedJson(_Tagged):
     """`[TOOL_CALLS]name[ARGS]{...}`: later Mistral."""
 
-    def read(self, text: str, tools: Properties) -> Iterator[Piece]:
-        opener, at = "[TOOL_CALLS]", 0
-        header = re.compile(r"\s*([\w.-]*)\s*(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*")
-        while (start := text.find(opener, at)) >= 0:
-            yield text[at:start]
-            found = header.match(text, start + len(opener))
-            assert found  # Each of its parts is optional.
-            try:
-                if not found[1]:
-                    raise ValueError(f"it must be {opener}name[ARGS] and then a JSON object")
-                arguments, at = _json_value(text, found.end())
-                yield checked_call(found[1], arguments)
-            except ValueError as error:
-                at = _end_of_call(text, found.end(), opener, "")
-                yield _malformed(found[1], error)
-        yield text[at:]
+    opener = "[TOOL_CALLS]"
+
+    def _read_calls(self, text: str, at: int, tools: Properties) -> tuple[list[ToolCall], int]:
+        found = re.compile(r"\s*([\w.-]*)\s*(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*").match(text, at)
+        assert found  # Each part of the pattern is optional.
+        try:
+            if not found[1]:
+                raise ValueError(f"it must be {self.opener}name[ARGS] and then a JSON object")
+            arguments, end = _json_value(text, found.end())
+        except ValueError as error:
+            return [_malformed(found[1], error)], _end_of_call(text, found.end(), self.opener, "")
+        return [_checked_call(found[1], arguments)], end
 
 
-@dataclass(frozen=True)
-class Xml:
-    """An element for each argument, whose type only the tool's schema tells."""
+class Harmony:
+    """`to=functions.name` in a message's header, and the arguments as its JSON body: gpt-oss."""
 
-    head: str  # Patterns. This one captures the tool's name, and the next an argument's name and value.
-    argument: str
-    tail: str
-    form: str  # For the model, when it gets it wrong.
+    def read(self, text: str, tools: Properties) -> Iterator[ReplyPart]:
+        header, has_body, body = text.partition("<|message|>")
+        if not (has_body and (found := re.search(r"to=(?:functions\.)?([\w.-]*)", header))):
+            yield text
+            return
+        try:
+            yield _checked_call(found[1], _json_value(body.strip() or "{}", 0)[0])
+        except ValueError as error:
+            yield _malformed(found[1], error)
 
-    def read(self, text: str, tools: Properties) -> Iterator[Piece]:
-        opener, closer, at = "<tool_call>", "</tool_call>", 0
-        head, argument, tail = (re.compile(rf"\s*{x}", re.DOTALL) for x in (self.head, self.argument, self.tail))
-        while (start := text.find(opener, at)) >= 0:
-            yield text[at:start]
-            at = start + len(opener)
-            name, arguments, end = "", {}, None
-            if found := head.match(text, at):
-                name, at = found[1], found.end()
-                while found := argument.match(text, at):
-                    arguments[found[1]] = _typed(found[2], tools.get(name, {}).get(found[1]))
-                    at = found.end()
-                end = tail.match(text, at)
-            at = end.end() if end else _end_of_call(text, at, opener, closer)
-            yield checked_call(name, arguments) if end else _malformed(name, f"it must have the form {self.form}")
-        yield text[at:]
+
+class BareKeys(_Tagged):
+    """`call:name{key:value}` between tags, which is JSON with bare keys and a token for the quotes: Gemma 4."""
+
+    opener, _CLOSER, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
+    # A string may hold anything, a closing tag included.
+    _CALL = re.compile(r'\s*call:([\w.-]+)(\{(?:<\|"\|>.*?<\|"\|>|[^<])*+)<tool_call\|>', re.DOTALL)
+
+    def _read_calls(self, text: str, at: int, tools: Properties) -> tuple[list[ToolCall], int]:
+        if not (found := self._CALL.match(text, at)):
+            name = re.compile(r"(?:\s*call:([\w.-]+))?").findall(text, at)[0]
+            reason = "it must have the form call:NAME{KEY:VALUE}, with each string closed"
+            return [_malformed(name, reason)], _end_of_call(text, at, self.opener, self._CLOSER)
+        pieces = found[2].split(self._QUOTE)
+        pieces[1::2] = map(json.dumps, pieces[1::2])
+        pieces[::2] = (re.sub(r'(?<=[{,])\s*([^{}\[\],:"]+?)\s*:', r'"\1":', x) for x in pieces[::2])
+        return [_checked_call(found[1], "".join(pieces))], found.end()
+
+
+class Xml(_Tagged):
+    """A syntax with an XML element for each argument, whose type is known only from the tool's schema."""
+
+    opener = "<tool_call>"
+
+    def __init__(self, head: str, argument: str, tail: str, form: str) -> None:
+        """The pattern `head` captures the tool's name, and `argument` a name and a value. Errors quote `form`."""
+        self._head, self._argument, self._tail = (re.compile(rf"\s*{x}", re.DOTALL) for x in (head, argument, tail))
+        self._form = form
+
+    def _read_calls(self, text: str, at: int, tools: Properties) -> tuple[list[ToolCall], int]:
+        name, arguments = "", {}
+        if found := self._head.match(text, at):
+            name, at = found[1], found.end()
+            while found := self._argument.match(text, at):
+                arguments[found[1]] = _typed(found[2], tools.get(name, {}).get(found[1]))
+                at = found.end()
+            if tail := self._tail.match(text, at):
+                return [_checked_call(name, arguments)], tail.end()
+        end = _end_of_call(text, at, self.opener, "</tool_call>")
+        return [_malformed(name, f"it must have the form {self._form}")], end
 
 
 QWEN_XML = Xml(
@@ -136,7 +169,40 @@ GLM_XML = Xml(
 )
 
 
-def checked_call(name: object, arguments: object) -> ToolCall:
+@dataclass(frozen=True)
+class ByTokenizer:
+    """The syntax of a tokenizer that comes with a `response_template`, as transformers parses it."""
+
+    tokenizer: Any
+    prompt: str
+
+    def read(self, text: str, tools: Properties) -> Iterator[ReplyPart]:
+        schemas = [{"name": name, "parameters": {"properties": x}} for name, x in tools.items()]
+        try:
+            message = self.tokenizer.parse_response(text, prefix=self.prompt, tools=schemas)
+            functions = [call.get("function", call) for call in message.get("tool_calls") or []]
+            calls = [_checked_call(x.get("name"), x.get("arguments", {})) for x in functions]
+        except Exception as error:  # Its content parsers raise many types, for any one malformed call.
+            yield _malformed("", f"{type(error).__name__}. Check its syntax")
+        else:
+            yield str(message.get("content") or "")
+            yield from calls
+
+
+def candidate_syntaxes(reply: str, tokenizer: Any, prompt: str) -> Iterator[Syntax]:
+    """Yield the syntaxes that might read `reply`, which is a test call as the template writes it after `prompt`."""
+    yield from (QWEN_XML, GLM_XML, NamedJson(), Harmony(), BareKeys())
+    # JSON goes between all sorts of tags, so they are taken from the template.
+    if found := re.search(r"(\[\s*)?\{.*\}(?(1)\s*\])", reply, re.DOTALL):
+        opener, closer = reply[: found.start()].strip(), reply[found.end() :].strip()
+        if TOOL_NAME not in opener + closer and CALL_ID not in opener + closer:
+            yield BareJson() if opener in ("", "<|python_tag|>") else MarkedJson(opener, closer)
+    if getattr(tokenizer, "response_template", None):
+        yield ByTokenizer(tokenizer, prompt)
+
+
+def _checked_call(name: object, arguments: object) -> ToolCall:
+    """Return the call, which has an `error` if its name or arguments are not usable."""
     if not isinstance(name, str) or not name or not name.isprintable():
         return _malformed("", 'it needs the name of a tool as its "name"')
     try:
@@ -153,7 +219,7 @@ def checked_call(name: object, arguments: object) -> ToolCall:
 def _call_from_json(value: Any) -> ToolCall:
     if not isinstance(value, dict):
         return _malformed("", 'it must be a JSON object with a "name"')
-    return checked_call(value.get("name"), value.get("arguments", value.get("parameters", {})))
+    return _checked_call(value.get("name"), value.get("arguments", value.get("parameters", {})))
 
 
 def _malformed(name: str, reason: object) -> ToolCall:
@@ -166,7 +232,7 @@ def _name_in(text: str) -> str:
 
 
 def _end_of_call(text: str, at: int, opener: str, closer: str) -> int:
-    """Of one that cannot be read: after its closer, or else before the next call."""
+    """Return the index at which a malformed call ends: after its closing tag, or else before the next call."""
     following = text.find(opener, at)
     limit = len(text) if following < 0 else following
     close = text.find(closer, at, limit + len(closer)) if closer else -1
@@ -179,14 +245,14 @@ def _json_value(text: str, at: int) -> tuple[Any, int]:
     except json.JSONDecodeError as error:
         if error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
             raise ValueError("its JSON is cut off") from None
-        near = text[error.pos : error.pos + 20].split("<")[0].split("[")[0]  # A marker must not be echoed as one.
+        near = text[error.pos : error.pos + 20].split("<")[0].split("[")[0]  # A tag must not be echoed to the model.
         raise ValueError(f"invalid JSON ({error.msg.removesuffix(' at')}{near and f' at {near!r}'})") from None
     except (ValueError, RecursionError):
         raise ValueError("its JSON is nested too deeply, or has too long a number") from None
 
 
 def _json_values(text: str, at: int) -> tuple[list[Any], int]:
-    """One value or more, with lists unpacked, and the place after them and any white space."""
+    """Return one or more values, with lists unpacked, and the index after them and any white space."""
     values: list[Any] = []
     at = _skip(text, at)
     while not values or text.startswith("{", at):
@@ -202,7 +268,7 @@ def _skip(text: str, at: int) -> int:
 
 
 def _typed(text: str, schema: Any) -> Any:
-    """Text that is not of the declared type stays text, and the toolbox then says what is wrong with it."""
+    """Parse an XML argument by its schema. Text that does not parse stays text, and the toolbox then refuses it."""
     types = _types(schema)
     if "null" in types and text.strip() in ("null", "None"):
         return None

@@ -1,1 +1,1 @@
-"""Images: reading and storing them, and the tokens that stand for them."""
+"""Code that reads and stores images, and works out the tokens that stand for them."""

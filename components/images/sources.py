@@ -1,7 +1,6 @@
-"""From the ways in which an image is given to its bytes. Faults are `ValueError`s."""
+"""The reader that turns an image's source (a path, a URL, base64, bytes or a reference) into its bytes."""
 
 import base64
-import binascii
 import hashlib
 import os
 import re
@@ -13,13 +12,13 @@ from urllib.parse import unquote, urlsplit
 
 from PIL import Image
 
-from pawl.components.errors import DamagedError, brief
+from pawl.components.config.images import ImageSettings
+from pawl.components.errors import DamagedError, RowError, brief
 from pawl.components.images.decoding import as_png, decode, upright_size
 from pawl.components.images.store import ImageStore, is_hash
-from pawl.components.recipe.images import ImageSettings
 
 _FETCH_SECONDS = 60
-_BASE64 = re.compile(r"[A-Za-z0-9+/]{22,}={0,2}")  # As binary columns are read. No image is shorter.
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{22,}={0,2}")  # Binary columns are read as base64. No image is shorter.
 
 
 @dataclass(frozen=True)
@@ -28,21 +27,23 @@ class Picture:
     sha256: str
     width: int
     height: int
-    inline: str | None  # The text that holds its bytes, if it was given so.
+    inline: str | None  # The base64 text or data URL that the image was given as, if it was.
 
     @property
     def reference(self) -> dict[str, Any]:
-        """What a message holds in its place."""
+        """Return the mapping that a message holds in place of the image."""
         return {"sha256": self.sha256, "width": self.width, "height": self.height}
 
 
 @dataclass(frozen=True)
 class ImageReader:
+    """A callable that reads an image from any kind of source, and checks it against the limits."""
+
     limits: ImageSettings
-    store: ImageStore  # In which a reference is looked up.
-    folders: tuple[Path, ...] = ()  # In which a relative path is, in turn. With none, every path is refused.
+    store: ImageStore  # Where references are looked up.
+    folders: tuple[Path, ...] = ()  # Where a relative path is tried, in order. If empty, every path is refused.
     downloads: "Downloads | None" = None
-    decodes: bool = True  # If not, damage beyond the file's header may pass.
+    decodes: bool = True  # If false, damage beyond the file's header may go unnoticed.
 
     def __call__(self, source: object) -> Picture:
         source = _unwrapped(source)
@@ -53,7 +54,7 @@ class ImageReader:
             if self.decodes:
                 decode(content)
         except ValueError as error:
-            raise ValueError(f"the image {_named(source)} {error}") from None
+            raise RowError(f"the image {_named(source)} {error}") from None
         return Picture(content, hashlib.sha256(content).hexdigest(), *size, inline)
 
     def _content(self, source: Any) -> tuple[bytes, str | None]:
@@ -65,11 +66,11 @@ class ImageReader:
             try:
                 return self.store.read(source["sha256"]), None
             except DamagedError:
-                raise ValueError("is not among the run's images") from None
+                raise RowError("is not among the run's images") from None
         if isinstance(source, dict) and isinstance(source.get("bytes"), str):
             return _from_base64(source["bytes"]), source["bytes"]
         if not isinstance(source, str | os.PathLike) or not (text := os.fspath(source).strip()):
-            raise ValueError("must be a path, a URL or bytes")
+            raise RowError("must be a path, a URL or bytes")
         if text[:5].lower() == "data:":
             return _from_base64(text.partition(",")[2]), text
         if text.lower().startswith(("http://", "https://")):
@@ -80,22 +81,22 @@ class ImageReader:
 
     def _local(self, name: str) -> bytes:
         if not self.folders:
-            raise ValueError("is a path, which is not allowed here: send a data URL")
+            raise RowError("is a path, which is not allowed here: send a data URL")
         spellings = dict.fromkeys((os.path.expanduser(name), name.replace("\\", "/")))  # noqa: PTH111 (Path raises on "~text")
-        places = (folder / spelling for folder in self.folders for spelling in spellings)
-        path = next(filter(os.path.isfile, places), None)
+        candidates = (folder / spelling for folder in self.folders for spelling in spellings)
+        path = next(filter(os.path.isfile, candidates), None)
         if path is None:
             where = "" if Path(name).is_absolute() else f" in {' or '.join(dict.fromkeys(map(str, self.folders)))}"
-            raise ValueError(f"is missing: there is no such file{where}")
+            raise RowError(f"is missing: there is no such file{where}")
         try:
             self._require_small(path.stat().st_size)
             return path.read_bytes()
         except OSError as error:
-            raise ValueError(f"cannot be read: {error.strerror}") from None
+            raise RowError(f"cannot be read: {error.strerror}") from None
 
     def _remote(self, url: str) -> bytes:
         if not self.limits.allow_remote:
-            raise ValueError("is a remote URL. To fetch such images, set data.images.allow_remote=true")
+            raise RowError("is a remote URL. To fetch such images, set data.images.allow_remote=true")
         if self.downloads is None:
             return self._fetch(url)
         if url not in self.downloads.hashes:
@@ -109,30 +110,30 @@ class ImageReader:
         try:
             with httpx.stream("GET", url, timeout=_FETCH_SECONDS, follow_redirects=True) as response:
                 if not response.is_success:
-                    raise ValueError(f"cannot be fetched: the server answers {response.status_code}")
+                    raise RowError(f"cannot be fetched: the server answers {response.status_code}")
                 for chunk in response.iter_bytes():
                     content += chunk
                     self._require_small(len(content))
                     if time.monotonic() > deadline:
-                        raise ValueError(f"takes more than {_FETCH_SECONDS} seconds to fetch")
+                        raise RowError(f"takes more than {_FETCH_SECONDS} seconds to fetch")
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise ValueError(f"cannot be fetched ({brief(error)})") from None
+            raise RowError(f"cannot be fetched ({brief(error)})") from None
         return bytes(content)
 
     def _require_small(self, size: int) -> None:
         if size > self.limits.max_mb * 2**20:
-            raise ValueError(f"is larger than data.images.max_mb ({self.limits.max_mb:g})")
+            raise RowError(f"is larger than data.images.max_mb ({self.limits.max_mb:g})")
 
 
 class Downloads:
-    """What a process has fetched, so that checking and drawing a row ask the server once."""
+    """The images that a process has fetched, so that checking a row and later drawing it ask the server once."""
 
     def __init__(self) -> None:
         self.store, self.hashes = ImageStore(), dict[str, str]()
 
 
 def _unwrapped(source: object) -> object:
-    """OpenAI has `{url}`, and `datasets` has `{bytes, path}`."""
+    """Return the source inside OpenAI's `{url}` or the `datasets` library's `{bytes, path}`."""
     if not isinstance(source, dict) or isinstance(source.get("bytes"), str) or "sha256" in source:
         return source
     return next((source[key] for key in ("bytes", "url", "path") if source.get(key) is not None), source)
@@ -141,11 +142,12 @@ def _unwrapped(source: object) -> object:
 def _from_base64(text: str) -> bytes:
     try:
         return base64.b64decode("".join(unquote(text).split()).rstrip("=") + "==", altchars=b"-_")
-    except (binascii.Error, ValueError):
-        raise ValueError("is not valid base64") from None
+    except ValueError:
+        raise RowError("is not valid base64") from None
 
 
 def _named(source: object) -> str:
+    """Describe a source for an error message."""
     if isinstance(source, os.PathLike) or (
         isinstance(source, str) and source[:5].lower() != "data:" and not _BASE64.fullmatch(source)
     ):

@@ -1,4 +1,4 @@
-"""Image files, each kept once under the SHA-256 of its bytes."""
+"""The image store, which keeps each image file once, under the SHA-256 of its bytes."""
 
 import contextlib
 import hashlib
@@ -11,10 +11,10 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
+from pawl.components.core import files
 from pawl.components.errors import DamagedError
-from pawl.components.storage import files
 
-_TOUCH_SECONDS = 3600  # A file's time says when it was last used. The mirror copies it again when that changes.
+_TOUCH_SECONDS = 3600  # A file's time says when it was last used. The mirror copies it again at each touch.
 
 
 def is_hash(value: object) -> bool:
@@ -22,7 +22,7 @@ def is_hash(value: object) -> bool:
 
 
 class ImageStore:
-    """Any number of processes may use the folder at once. With none, a temporary one lasts as long as this does."""
+    """A folder of images that many processes may use at once. The default is temporary, and goes with this object."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder or Path(tempfile.mkdtemp(prefix="pawl-images-"))
@@ -33,7 +33,7 @@ class ImageStore:
         return self.folder / sha256[:2] / sha256
 
     def add(self, content: bytes) -> str:
-        """Returns its hash. A damaged copy is replaced."""
+        """Store an image's bytes and return their hash. A damaged copy is replaced."""
         sha256 = hashlib.sha256(content).hexdigest()
         path = self.path(sha256)
         with contextlib.suppress(FileNotFoundError):
@@ -41,9 +41,9 @@ class ImageStore:
                 if path.stat().st_mtime < time.time() - _TOUCH_SECONDS:
                     path.touch()
                 return sha256
-        own = path.with_name(f".{uuid.uuid4().hex}")
-        files.write_atomically(own, content, sync_folder=False)
-        own.replace(path)
+        temporary = path.with_name(f".{uuid.uuid4().hex}")
+        files.write_atomically(temporary, content, sync_folder=False)
+        temporary.replace(path)
         files.sync(path.parent)
         return sha256
 

@@ -7,32 +7,32 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pawl.components.config.algorithms import KlSettings, LossSettings
 from pawl.components.losses.base import LossBatch, LossOutput, Mean, ModelOutput, Totals
-from pawl.components.losses.correction import sampler_weights
+from pawl.components.losses.custom import call_custom
 from pawl.components.losses.kl import kl_estimate, raw_estimate
-from pawl.components.own_maths import call_own
-from pawl.components.recipe.algorithms import KlSettings, LossSettings
 from pawl.components.records import ADVANTAGES, OLD_LOGPROBS, REFERENCE_LOGPROBS, SAMPLER_LOGPROBS, Sample
 
 
 @dataclass(frozen=True)
 class ClippedLoss:
-    """Without an `old_logprobs` column the batch is on-policy: the old policy is the current one."""
+    """The policy-gradient loss of GRPO, PPO and their variants.
+
+    With `is_on_policy`, or with no `old_logprobs` column, the old policy is the current one and the ratio is exactly 1.
+    The column would not give 1: its pass is packed differently, and in bfloat16 GSPO would clip on the rounding.
+    """
 
     settings: LossSettings
     kl_coef: float
     kl: KlSettings
     max_new_tokens: int = 1
+    is_on_policy: bool = False
     needs_whole_groups = False
 
     @property
     def outputs(self) -> frozenset[ModelOutput]:
-        wanted: dict[ModelOutput, float] = {
-            "logprobs": 1,
-            "unfiltered_logprobs": self.kl_coef,
-            "entropy": self.settings.entropy_coef,
-        }
-        return frozenset(name for name, coefficient in wanted.items() if coefficient)
+        extra: dict[ModelOutput, float] = {"unfiltered_logprobs": self.kl_coef, "entropy": self.settings.entropy_coef}
+        return frozenset(["logprobs", *(name for name, coefficient in extra.items() if coefficient)])
 
     def counts(self, sample: Sample) -> Totals:
         tokens = sample.weight * sample.num_trained
@@ -47,8 +47,8 @@ class ClippedLoss:
     def __call__(self, outputs: Mapping[ModelOutput, Tensor], batch: LossBatch, totals: Totals) -> LossOutput:
         settings, index = self.settings, batch.sample_index
         logprobs = outputs["logprobs"].double()
-        old = batch.columns.get(OLD_LOGPROBS, logprobs.detach())
-        # Top-k or top-p in the trainer may remove a sampled token. Like a clipped token it then has no gradient.
+        old = logprobs.detach() if self.is_on_policy else batch.columns.get(OLD_LOGPROBS, logprobs.detach())
+        # Top-k or top-p in the trainer may remove a sampled token. That token is not `live`, and has no gradient.
         live = ~(logprobs.isneginf() | old.isneginf())
         logprobs, old, sampled = (torch.where(live, x, 0.0) for x in (logprobs, old, batch.columns[SAMPLER_LOGPROBS]))
         token_weights = batch.weights[index]
@@ -70,13 +70,13 @@ class ClippedLoss:
         surrogate, ratio, clamped = _surrogate(logprobs, old, live, batch, settings)
         if settings.function:
             sizes = {"token": len(index)}
-            surrogate = call_own("algorithm.loss.function", settings.function, sizes, logprobs, old, batch)
-        correction, outside = sampler_weights(old - sampled, live, batch, settings)
+            surrogate = call_custom("algorithm.loss.function", settings.function, sizes, logprobs, old, batch)
+        correction, outside = _sampler_weights(old - sampled, live, batch, settings)
         if settings.correction.type != "none":
             surrogate = surrogate * correction
         loss = average(surrogate * live).total / divisor
 
-        diagnostics = _mismatch(old, sampled, self.kl.estimator) | {
+        diagnostics = _mismatch(old, sampled, token_weights, self.kl.estimator) | {
             "probs_ratio": ratio,
             "probs_ratio_clamped": clamped,
             "clipped_share": ratio != clamped,
@@ -104,19 +104,20 @@ class ClippedLoss:
             loss = loss - settings.entropy_coef * average(outputs["entropy"].double()).total / divisor
         if settings.positive_nll_coef:
             means["positive_nll_loss"] = token_mean(-logprobs, batch.rewards[index] > 0)
-            share = means["positive_nll_loss"].total / (totals["positive_tokens"] or 1.0)
-            loss = loss + settings.positive_nll_coef * share
+            nll = means["positive_nll_loss"].total / (totals["positive_tokens"] or 1.0)
+            loss = loss + settings.positive_nll_coef * nll
 
-        counted = ratio.detach()[live & (token_weights > 0)]
-        if not len(counted):
+        if not len(index):
             return LossOutput(loss, means)
-        return LossOutput(loss, means, {"probs_ratio_min": counted.min()}, {"probs_ratio_max": counted.max()})
+        counted, ratio = live & (token_weights > 0), ratio.detach()
+        least, most = ratio.where(counted, torch.inf).min(), ratio.where(counted, -torch.inf).max()
+        return LossOutput(loss, means, {"probs_ratio_min": least}, {"probs_ratio_max": most})
 
 
 def _surrogate(
     logprobs: Tensor, old: Tensor, live: Tensor, batch: LossBatch, settings: LossSettings
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Per token: the objective to minimise, the ratio, and the ratio after clipping."""
+    """Return, per token, the objective to minimise, the ratio, and the ratio after clipping."""
     advantages = batch.columns[ADVANTAGES]
     if settings.objective == "reinforce":
         return -advantages * logprobs, logprobs, logprobs
@@ -134,12 +135,26 @@ def _surrogate(
     return surrogate, ratio, clamped
 
 
-def _mismatch(old: Tensor, sampled: Tensor, estimator: str) -> dict[str, Tensor]:
-    """How far the sampler's logprobs are from the trainer's for the same weights."""
+def _mismatch(old: Tensor, sampled: Tensor, weights: Tensor, estimator: str) -> dict[str, Tensor]:
+    """Return per-token metrics of how far the sampler's logprobs are from the trainer's for the same weights."""
     midpoint = torch.logaddexp(old, sampled) - math.log(2)
     return {
-        "token_mult_prob_error": (sampled - old).abs().exp(),
+        "token_mult_prob_error": (weights * (sampled - old).abs()).exp(),  # NeMo RL also weights the exponent.
         "gen_kl_error": raw_estimate(old - sampled, estimator),
         "policy_kl_error": raw_estimate(sampled - old, estimator),
         "js_divergence_error": (raw_estimate(old - midpoint, "k3") + raw_estimate(sampled - midpoint, "k3")) / 2,
     }
+
+
+def _sampler_weights(gap: Tensor, live: Tensor, batch: LossBatch, settings: LossSettings) -> tuple[Tensor, Tensor]:
+    """Return each token's importance weight and whether it was out of bounds. `gap` is log trainer - log sampler."""
+    correction = settings.correction
+    sample_gap = batch.sample_mean(gap, live)[batch.sample_index]
+    if settings.ratio == "sequence":
+        product = correction.sequence_weight == "product"
+        gap = (batch.sample_sum(gap * live) * batch.weights)[batch.sample_index] if product else sample_gap
+    weights = gap.exp().nan_to_num(nan=0.0, posinf=0.0)
+    low, high = correction.low or 0.0, correction.high or torch.inf
+    judged = sample_gap.exp() if correction.type == "seq-mask-tis" else weights
+    outside = (judged < low) | (judged > high)
+    return (weights.clamp(low, high) if correction.type == "tis" else weights * ~outside), outside

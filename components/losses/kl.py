@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from pawl.components.recipe.algorithms import KlSettings
+from pawl.components.config.algorithms import KlSettings
 
 
 def raw_estimate(difference: Tensor, estimator: str) -> Tensor:
-    """KL(a, b) from `difference = log b - log a` at a token drawn from a."""
+    """Estimate KL(a, b) from `difference = log b - log a` at a token drawn from a."""
     if estimator == "k1":
         return -difference
     if estimator == "k2":
@@ -16,7 +16,7 @@ def raw_estimate(difference: Tensor, estimator: str) -> Tensor:
 
 
 def kl_estimate(logprobs: Tensor, reference: Tensor, settings: KlSettings, weight: Tensor | None = None) -> Tensor:
-    """The bounded estimate. A `weight` that depends on `logprobs` adds the score-function term to its gradient."""
+    """Return the clamped estimate. A `weight` that depends on `logprobs` adds a score-function gradient."""
     keep_gradient = settings.clamped_gradient == "keep"
     difference = reference - logprobs
     bounded = _clamp(difference, settings.input_clamp, keep_gradient)

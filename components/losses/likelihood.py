@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pawl.components.losses.base import LossBatch, LossOutput, ModelOutput, OverEveryToken, Totals
-from pawl.components.own_maths import call_own
+from pawl.components.losses.base import LossBatch, LossOutput, ModelOutput, TokenMeanLoss, Totals
+from pawl.components.losses.custom import call_custom
 
 
 @dataclass(frozen=True)
-class LikelihoodLoss(OverEveryToken):
+class LikelihoodLoss(TokenMeanLoss):
     function: str | None = None
     outputs = frozenset[ModelOutput](["logprobs"])
 
@@ -18,5 +18,5 @@ class LikelihoodLoss(OverEveryToken):
         logprobs = outputs["logprobs"].double()
         terms = -logprobs
         if self.function:
-            terms = call_own("algorithm.loss.function", self.function, {"token": len(logprobs)}, logprobs, batch)
+            terms = call_custom("algorithm.loss.function", self.function, {"token": len(logprobs)}, logprobs, batch)
         return LossOutput(batch.token_mean(terms).total / (totals["tokens"] or 1.0))

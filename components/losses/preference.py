@@ -7,12 +7,13 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from pawl.components.losses.base import LossBatch, LossOutput, Mean, ModelOutput, Totals
-from pawl.components.own_maths import call_own
-from pawl.components.recipe.algorithms import DpoSettings
+from pawl.components.losses.custom import call_custom
 from pawl.components.records import REFERENCE_LOGPROBS, Sample
 
 
-class _PairLoss:
+class PairLoss:
+    """The base class of a loss that is a mean over pairs. `totals["pairs"]` is its divisor."""
+
     needs_whole_groups = True
 
     def counts(self, sample: Sample) -> Totals:
@@ -23,36 +24,41 @@ class _PairLoss:
 
 
 @dataclass(frozen=True)
-class DpoLoss(_PairLoss):
-    settings: DpoSettings
+class DpoLoss(PairLoss):
+    beta: float = 0.1
+    length_normalised: bool = False
+    preference_coef: float = 1.0
+    sft_coef: float = 0.0
+    sft_length_normalised: bool = False
+    function: str | None = None
     outputs = frozenset[ModelOutput](["logprobs"])
 
     def __call__(self, outputs: Mapping[ModelOutput, Tensor], batch: LossBatch, totals: Totals) -> LossOutput:
-        settings, logprobs, pairs = self.settings, outputs["logprobs"].double(), _Pairs(batch)
+        logprobs, pairs = outputs["logprobs"].double(), Pairs(batch)
         lengths = batch.lengths.clamp(min=1)
         scores = batch.sample_sum(logprobs - batch.columns[REFERENCE_LOGPROBS])
-        means = pairs.compare(
-            scores / lengths if settings.length_normalised else scores, settings.beta, settings.loss.function
-        )
-        nll = -batch.sample_sum(logprobs) / (lengths if settings.sft_length_normalised else 1)
-        means["sft_loss"] = pairs.mean(nll[pairs.chosen] * bool(settings.sft_coef))
-        total = settings.preference_coef * means["preference_loss"].total + settings.sft_coef * means["sft_loss"].total
+        means = pairs.compare(scores / lengths if self.length_normalised else scores, self.beta, self.function)
+        nll = -batch.sample_sum(logprobs) / (lengths if self.sft_length_normalised else 1)
+        means["sft_loss"] = pairs.mean(nll[pairs.chosen] * bool(self.sft_coef))
+        total = self.preference_coef * means["preference_loss"].total + self.sft_coef * means["sft_loss"].total
         return LossOutput(total / (totals["pairs"] or 1.0), means)
 
 
 @dataclass(frozen=True)
-class RewardModelLoss(_PairLoss):
-    """Bradley-Terry. Each sample has one trained token, whose value is the sample's score."""
+class RewardModelLoss(PairLoss):
+    """The Bradley-Terry loss. Each sample has one trained token, whose value is the sample's score."""
 
     function: str | None = None
     outputs = frozenset[ModelOutput](["values"])
 
     def __call__(self, outputs: Mapping[ModelOutput, Tensor], batch: LossBatch, totals: Totals) -> LossOutput:
-        means = _Pairs(batch).compare(batch.sample_sum(outputs["values"].double()), 1.0, self.function)
+        means = Pairs(batch).compare(batch.sample_sum(outputs["values"].double()), 1.0, self.function)
         return LossOutput(means.pop("preference_loss").total / (totals["pairs"] or 1.0), means)
 
 
-class _Pairs:
+class Pairs:
+    """A batch's pairs. `chosen` and `rejected` hold one sample index for each pair."""
+
     def __init__(self, batch: LossBatch) -> None:
         by_reward = batch.rewards.argsort(descending=True, stable=True)
         self.chosen, self.rejected = by_reward[batch.group_ids[by_reward].argsort(stable=True)].view(-1, 2).T
@@ -64,11 +70,12 @@ class _Pairs:
         return Mean((values * self._weights).sum(), self._weights.sum())
 
     def compare(self, scores: Tensor, scale: float, function: str | None) -> dict[str, Mean]:
+        """Return the preference loss and its metrics, given one score per sample."""
         chosen, rejected = scores[self.chosen], scores[self.rejected]
         terms = -logsigmoid(scale * (chosen - rejected))
         if function:
             sizes = {"pair": len(chosen)}
-            terms = call_own("algorithm.loss.function", function, sizes, scale * chosen, scale * rejected)
+            terms = call_custom("algorithm.loss.function", function, sizes, scale * chosen, scale * rejected)
         return {
             "preference_loss": self.mean(terms),
             "accuracy": self.mean(chosen > rejected),

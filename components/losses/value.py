@@ -1,4 +1,4 @@
-"""The critic's loss, alone or beside the policy's."""
+"""The critic's loss."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,14 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pawl.components.losses.base import Loss, LossBatch, LossOutput, ModelOutput, OverEveryToken, Totals
-from pawl.components.records import RETURNS, VALUES, Sample
+from pawl.components.losses.base import LossBatch, LossOutput, ModelOutput, TokenMeanLoss, Totals
+from pawl.components.records import RETURNS, VALUES
 
 _LEAST_VARIANCE = 1e-8
 
 
 @dataclass(frozen=True)
-class ValueLoss(OverEveryToken):
+class ValueLoss(TokenMeanLoss):
+    """Half the squared error of the critic's values, clipped around the old values as in PPO."""
+
     coef: float
     clip: float | None
     outputs = frozenset[ModelOutput](["values"])
@@ -26,15 +28,15 @@ class ValueLoss(OverEveryToken):
             clipped = (values.clamp(old - self.clip, old + self.clip) - returns).square()
             worst = torch.where(clipped > errors, clipped, errors)
         terms = 0.5 * self.coef * worst
-        figures = {"loss": terms, "vf_clipfrac": worst > errors, "returns_mean": returns, "values_mean": values}
-        figures |= {"returns_square": returns.square(), "error_square": errors}
-        means = {f"critic/{name}": batch.token_mean(x.detach()) for name, x in figures.items()}
+        metrics = {"loss": terms, "vf_clipfrac": worst > errors, "returns_mean": returns, "values_mean": values}
+        metrics |= {"returns_square": returns.square(), "error_square": errors}
+        means = {f"critic/{name}": batch.token_mean(x.detach()) for name, x in metrics.items()}
         return LossOutput(batch.token_mean(terms).total / (totals["tokens"] or 1.0), means)
 
 
-def with_explained_variance(figures: Mapping[str, float]) -> dict[str, float]:
-    """A ratio does not add up over microbatches, so it is made last, from the moments that do."""
-    result = dict(figures)
+def with_explained_variance(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Replace the critic's second moments by its explained variance, which cannot be summed over microbatches."""
+    result = dict(metrics)
     if "critic/returns_square" in result:
         mean = result["critic/returns_mean"]
         total = result.pop("critic/returns_square") - mean * mean
@@ -42,26 +44,3 @@ def with_explained_variance(figures: Mapping[str, float]) -> dict[str, float]:
         unexplained = result.pop("critic/error_square") - bias * bias
         result["critic/explained_var"] = 1 - unexplained / max(total, _LEAST_VARIANCE)
     return result
-
-
-@dataclass(frozen=True)
-class JointLoss:
-    """For a policy with a value head, which one backward pass serves."""
-
-    policy: Loss
-    value: ValueLoss
-    needs_whole_groups = False
-
-    @property
-    def outputs(self) -> frozenset[ModelOutput]:
-        return self.policy.outputs | self.value.outputs
-
-    def counts(self, sample: Sample) -> Totals:
-        return {**self.policy.counts(sample), **self.value.counts(sample)}
-
-    def contributes(self, sample: Sample) -> bool:
-        return self.value.contributes(sample)
-
-    def __call__(self, outputs: Mapping[ModelOutput, Tensor], batch: LossBatch, totals: Totals) -> LossOutput:
-        policy, value = self.policy(outputs, batch, totals), self.value(outputs, batch, totals)
-        return LossOutput(policy.loss + value.loss, {**policy.means, **value.means}, policy.minima, policy.maxima)

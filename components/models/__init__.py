@@ -1,1 +1,1 @@
-"""Running stock Hugging Face models on shared prefixes."""
+"""Code that loads stock Hugging Face models, and runs them on sequences that share their prefixes."""

@@ -1,4 +1,4 @@
-"""Activation checkpointing. That of transformers works only in training mode, which would also switch dropout on."""
+"""Activation checkpointing. transformers' version needs training mode, which would also switch dropout on."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,10 +13,13 @@ from pawl.components.models.structure import blocks_of
 
 @contextmanager
 def recomputing_layers(module: Any) -> Iterator[None]:
-    """What is computed within it keeps only each layer's input for the backward pass."""
+    """Within this context, keep only each layer's input for the backward pass, and recompute the rest.
+
+    transformers' own activation checkpointing needs training mode, which would also switch dropout on.
+    """
     layers = blocks_of(module)
     if not layers:
-        raise InputError("train.activation_checkpointing: this model does not mark the layers to run again")
+        raise InputError("this model does not mark the layers to run again", key="train.activation_checkpointing")
     compiled = [vars(layer).get("forward") for layer in layers]
     for layer in layers:
         layer.forward = partial(_checkpointed, layer.forward)
@@ -34,7 +37,7 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     calls = attention.calls if attention else 0
 
     def run(*args: Any) -> Any:
-        if attention:  # It tells the layers apart by counting them.
+        if attention:  # The attention identifies a layer by counting calls, so a second run resets the count.
             attention.calls = calls
         return forward(*args, **kwargs)
 

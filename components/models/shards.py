@@ -1,22 +1,29 @@
-"""Tensors that may be sharded over ranks. On a plain tensor each of these does the plain thing."""
+"""Helpers for tensors that may be sharded over ranks. Each treats a plain tensor as its only shard."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
-BoxReader = Callable[[Sequence[int], Sequence[int]], Tensor]  # From an offset and a size to those values.
+from pawl.components.models.offload import readable
+
+BoxReader = Callable[[Sequence[int], Sequence[int]], Tensor]  # Reads the values in a box, given its offset and size.
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part, sharing its memory."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+    """Return this rank's shard, sharing its memory. While the shard is offloaded, return its copy on the host."""
+    return readable(tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def on_device(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Return the plain tensors that hold this rank's memory, for a `CpuOffloader`."""
+    return [tensor._local_tensor if isinstance(tensor, DTensor) else tensor for tensor in tensors]
 
 
 def offset_of(tensor: Tensor) -> list[int]:
-    """Where this rank's part stands in the whole."""
+    """Return the offset of this rank's shard in the whole tensor."""
     offset, size = [0] * tensor.ndim, list(tensor.shape)
     if isinstance(tensor, DTensor):
         cuts = [(axis, cut) for axis, cut in enumerate(tensor.placements) if hasattr(cut, "dim")]
@@ -29,25 +36,27 @@ def offset_of(tensor: Tensor) -> list[int]:
     return offset
 
 
-def count_parts(tensor: Tensor) -> int:
+def count_shards(tensor: Tensor) -> int:
     if not isinstance(tensor, DTensor):
         return 1
     return math.prod(tensor.device_mesh.size(axis) for axis, x in enumerate(tensor.placements) if hasattr(x, "dim"))
 
 
+def box(offset: Sequence[int], size: Sequence[int]) -> tuple[slice, ...]:
+    """Return the index that selects `size` elements from `offset` on, along each axis."""
+    return tuple(slice(start, start + length) for start, length in zip(offset, size, strict=True))
+
+
 def fill(tensor: Tensor, source: Tensor | BoxReader) -> None:
-    """From the whole, which every rank has or can read a box of."""
-    part, offset = local(tensor), offset_of(tensor)
-    if isinstance(source, Tensor):
-        part.copy_(source[tuple(slice(start, start + size) for start, size in zip(offset, part.shape, strict=True))])
-    else:
-        part.copy_(source(offset, part.shape))
+    """Copy this rank's shard from `source`, which is the whole tensor or a function that reads a box of it."""
+    shard, offset = local(tensor), offset_of(tensor)
+    shard.copy_(source[box(offset, shard.shape)] if isinstance(source, Tensor) else source(offset, shard.shape))
 
 
 def gathered(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """The whole, on every rank. The parts may be resting in host memory."""
+    """Return the whole tensor on every rank. The shards may be offloaded to host memory."""
     if not isinstance(tensor, DTensor):
-        return tensor.detach().to(dtype=dtype)
+        return local(tensor).to(dtype=dtype)
     mesh, shape, stride = tensor.device_mesh, tensor.shape, tensor.stride()
-    part = local(tensor).to(mesh.device_type, dtype)
-    return DTensor.from_local(part, mesh, tensor.placements, shape=shape, stride=stride).full_tensor()
+    shard = local(tensor).to(mesh.device_type, dtype)
+    return DTensor.from_local(shard, mesh, tensor.placements, shape=shape, stride=stride).full_tensor()

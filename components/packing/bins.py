@@ -1,8 +1,10 @@
-"""Bin packing. A packer returns the indices in each bin."""
+"""Bin packing, padded buckets and load balancing. Each returns the indices of the items in each bin."""
 
 import heapq
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+
+WIDTH_MULTIPLE = 8  # Matrix kernels are fastest on multiples of this.
 
 
 def pack_bins(sizes: Sequence[int], capacity: int, method: str = "first_fit_decreasing") -> list[list[int]]:
@@ -12,7 +14,7 @@ def pack_bins(sizes: Sequence[int], capacity: int, method: str = "first_fit_decr
 
 
 def concatenative(sizes: Sequence[int], capacity: int) -> list[list[int]]:
-    """In the order given, with a new bin whenever the next item does not fit."""
+    """Pack the items in the order given, opening a new bin whenever the next item does not fit."""
     bins: list[list[int]] = []
     room = -1
     for item, size in enumerate(sizes):
@@ -25,7 +27,7 @@ def concatenative(sizes: Sequence[int], capacity: int) -> list[list[int]]:
 
 
 def first_fit_decreasing(sizes: Sequence[int], capacity: int) -> list[list[int]]:
-    """Largest item first, each into the first bin with room, in O(n log n)."""
+    """Pack the largest item first, each into the first bin with room, in O(n log n)."""
     # A tournament tree over the bins: each node holds the most room that any bin below it has.
     num_leaves = 1 << max(len(sizes) - 1, 0).bit_length()
     room = [capacity] * (2 * num_leaves)
@@ -44,7 +46,7 @@ def first_fit_decreasing(sizes: Sequence[int], capacity: int) -> list[list[int]]
 
 
 def modified_first_fit_decreasing(sizes: Sequence[int], capacity: int) -> list[list[int]]:
-    """Johnson and Garey's: each item of over half a bin gets one, and is joined by a medium item or two small ones."""
+    """Pack as Johnson and Garey do: each item over half a bin opens one, then gets a medium item or two small ones."""
     waiting = sorted(range(len(sizes)), key=sizes.__getitem__)
     bins = [[item] for item in reversed(waiting) if 2 * sizes[item] > capacity]
     del waiting[len(waiting) - len(bins) :]
@@ -53,9 +55,9 @@ def modified_first_fit_decreasing(sizes: Sequence[int], capacity: int) -> list[l
         return bisect_right(waiting, size, key=sizes.__getitem__)
 
     def take_largest(contents: list[int], above: float, at_most: float = capacity) -> bool:
-        place = first_above(min(at_most, capacity - sum(sizes[item] for item in contents))) - 1
-        if fits := place >= first_above(above):
-            contents.append(waiting.pop(place))
+        index = first_above(min(at_most, capacity - sum(sizes[item] for item in contents))) - 1
+        if fits := index >= first_above(above):
+            contents.append(waiting.pop(index))
         return fits
 
     without_medium = [contents for contents in bins if not take_largest(contents, capacity / 3)]
@@ -82,7 +84,7 @@ _PACKERS: dict[str, Callable[[Sequence[int], int], list[list[int]]]] = {
 
 
 def raise_to_multiple(bins: list[list[int]], multiple: int) -> list[list[int]]:
-    """So that every rank has as many, as far as there are items. Each new bin takes one from the most crowded."""
+    """Move items from the most crowded bins into new ones, until every rank can have equally many or items run out."""
     bins = [list(contents) for contents in bins]
     while len(bins) % multiple and len(donor := max(bins, key=len)) > 1:
         bins.append([donor.pop()])
@@ -90,7 +92,7 @@ def raise_to_multiple(bins: list[list[int]], multiple: int) -> list[list[int]]:
 
 
 def balance(sizes: Sequence[int], num_parts: int) -> list[list[int]]:
-    """The indices in each part: largest item first, each to the lightest part."""
+    """Split the items into parts of similar total size: largest item first, each to the lightest part."""
     parts: list[list[int]] = [[] for _ in range(num_parts)]
     loads = [0] * num_parts
     for item in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
@@ -101,7 +103,7 @@ def balance(sizes: Sequence[int], num_parts: int) -> list[list[int]]:
 
 
 def deal_in_rounds(sizes: Sequence[int], num_parts: int) -> list[list[int]]:
-    """As `balance`, but each part gets one item a round, so that a round's items are of similar size."""
+    """Split as `balance` does, but give each part one item per round, so that a round's items are of similar size."""
     parts: list[list[int]] = [[] for _ in range(num_parts)]
     order = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
     for start in range(0, len(order), num_parts):
@@ -109,3 +111,25 @@ def deal_in_rounds(sizes: Sequence[int], num_parts: int) -> list[list[int]]:
         for part, item in zip(lightest_first, order[start : start + num_parts], strict=False):
             part.append(item)
     return parts
+
+
+def padded_width(length: int, multiple: int = WIDTH_MULTIPLE) -> int:
+    return -(-length // multiple) * multiple
+
+
+def length_buckets(
+    lengths: Sequence[int], budget: int, num_ranks: int = 1, multiple: int = WIDTH_MULTIPLE
+) -> list[list[list[int]]]:
+    """Return the indices by rank and padded microbatch, for a model whose sequences cannot share a row.
+
+    A microbatch's rows times its padded width fit the budget, unless it holds a single longer sequence. Sequences are
+    dealt out from the shortest up, so that the ranks' microbatches match in shape.
+    """
+    order = sorted(range(len(lengths)), key=lengths.__getitem__)
+    rounds: list[list[int]] = []  # Each holds one microbatch of every rank.
+    for start in range(0, len(order), num_ranks):
+        dealt = order[start : start + num_ranks]
+        if not rounds or (len(rounds[-1]) // num_ranks + 1) * padded_width(lengths[dealt[-1]], multiple) > budget:
+            rounds.append([])
+        rounds[-1] += dealt
+    return [[each[rank::num_ranks] for each in rounds if rank < len(each)] for rank in range(num_ranks)]

@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class TokenTree:
-    """Nodes in depth-first order, so node i sees node j exactly when `j <= i < subtree_end[j]`."""
+    """A prefix tree in depth-first order, so node i attends to j exactly when `j <= i < subtree_end[j]`."""
 
     token_ids: np.ndarray
     positions: np.ndarray
@@ -23,7 +23,7 @@ def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
 
 
 def in_tree_order(sequences: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
-    """Each sequence's index in sorted order, with the number of tokens that it shares with those before it."""
+    """Yield each sequence's index in sorted order, with the number of tokens that it shares with the previous one."""
     previous = np.empty(0, dtype=np.int64)
     for index in sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">i8").tobytes()):
         yield index, common_prefix(previous, sequences[index])
@@ -51,7 +51,7 @@ def build_tree(sequences: Sequence[np.ndarray]) -> TokenTree:
 
 
 def shifted_positions(tree: TokenTree, shifts: np.ndarray) -> np.ndarray:
-    """The positions if each node moves those after it by its shift."""
+    """Return the tree's positions after each node has moved its descendants by its entry in `shifts`."""
     positions = tree.positions.copy()
     for path in tree.paths if shifts.any() else ():
         positions[path] = tree.positions[path] + shifts[path].cumsum() - shifts[path]
@@ -59,7 +59,28 @@ def shifted_positions(tree: TokenTree, shifts: np.ndarray) -> np.ndarray:
 
 
 def padded_tree(tree: TokenTree, multiple: int) -> TokenTree:
-    """With further nodes at the end, which see only themselves and lie on no path."""
+    """Pad the tree's size to a multiple, with nodes that attend only to themselves and belong to no sequence."""
     spare = np.arange(len(tree.token_ids), len(tree.token_ids) + -len(tree.token_ids) % multiple)
     token_ids, positions = (np.pad(x, (0, len(spare))) for x in (tree.token_ids, tree.positions))
     return TokenTree(token_ids, positions, np.concatenate([tree.subtree_end, spare + 1]), tree.paths)
+
+
+@dataclass(frozen=True, eq=False)
+class TreeRow:
+    """The part of a prefix tree that one rank's attention reads."""
+
+    tree: TokenTree
+    runs: list[np.ndarray]  # The nodes of this rank's queries, as runs of consecutive nodes.
+    places: np.ndarray  # For each node of the tree, the index of its key in the row.
+    # For each node, how many of the next nodes it sees as well. They must be a chain, such as the rest of an image.
+    lookahead: np.ndarray | None = None
+
+    def horizons(self, nodes: np.ndarray) -> np.ndarray:
+        """Return the last node that each of `nodes` sees. It sees that node's ancestors too."""
+        return nodes if self.lookahead is None else nodes + self.lookahead[nodes]
+
+    @classmethod
+    def whole(cls, tree: TokenTree, start: int = 0) -> "TreeRow":
+        """Return a row with a key for every node, and a query for every node from `start` on."""
+        nodes = np.arange(len(tree.token_ids))
+        return cls(tree, [nodes[start:]], nodes)

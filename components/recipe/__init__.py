@@ -1,1 +1,1 @@
-"""The recipe: its schema, its loader and its generated reference."""
+"""Loading and checking recipes, and generating their reference page."""

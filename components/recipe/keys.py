@@ -1,24 +1,37 @@
-"""Walking the schema by dotted key."""
+"""Walking the recipe's schema by dotted key, including the classes that the registries supply."""
 
-import json
 import typing
-from collections.abc import Iterator
-from dataclasses import Field, asdict, fields, is_dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import Field, fields, is_dataclass
 from typing import Any
 
-from pawl.components.recipe.schema import Recipe
+from pawl.components.algorithms import ALGORITHMS
+from pawl.components.config.algorithms import AlgorithmSettings
+from pawl.components.config.grading import GraderSettings
+from pawl.components.config.schema import Recipe
+from pawl.components.config.section import IF_ABSENT, hashed_mapping
+from pawl.components.engines import ENGINES
+from pawl.components.rewards import REWARDS
+
+# A key that is annotated with one of these base classes takes any class in its registry, chosen by `type`.
+_REGISTRIES: dict[type, Mapping[str, type]] = {AlgorithmSettings: ALGORITHMS, GraderSettings: REWARDS}
+# The plain keys whose value must be a name in a registry.
+CHOICES: dict[str, Mapping[str, object]] = {"rollout.engine.type": ENGINES}
 
 
 def alternatives(field: Field[Any]) -> tuple[Any, ...]:
-    """The members of a field's union type, or just its type."""
+    """Return the members of a field's union type, or just its type."""
     origin = typing.get_origin(field.type)
     return (field.type,) if origin in (None, tuple, dict, typing.Literal) else typing.get_args(field.type)
 
 
 def sections(field: Field[Any]) -> list[Any]:
-    """The sections that a field may hold, alone or in a list: none for a plain value, several for a tagged union."""
-    items = (typing.get_args(x)[0] if typing.get_origin(x) is tuple else x for x in alternatives(field))
-    return list(dict.fromkeys(filter(is_dataclass, items)))
+    """Return the section classes that a field may hold, alone or in a list. The first is the default."""
+    found: list[Any] = []
+    for option in alternatives(field):
+        item = typing.get_args(option)[0] if typing.get_origin(option) is tuple else option
+        found += _REGISTRIES[item].values() if item in _REGISTRIES else [item]
+    return list(dict.fromkeys(filter(is_dataclass, found)))
 
 
 def takes_list(field: Field[Any]) -> bool:
@@ -26,33 +39,47 @@ def takes_list(field: Field[Any]) -> bool:
 
 
 def tags(variant: Any) -> tuple[str, ...]:
-    """The values of `type` that choose this member of a tagged union."""
-    return typing.get_args(variant.__dataclass_fields__["type"].type)
+    """Return the values of `type` that choose this section class."""
+    registered = (name for registry in _REGISTRIES.values() for name, each in registry.items() if each is variant)
+    return tuple(registered) or (variant.type,)
+
+
+def section_for(field: Field[Any], raw: Mapping[str, Any]) -> Any:
+    """Return the section class that a field's raw mapping stands for, or None if there is no such class."""
+    variants = sections(field)
+    if len(variants) > 1:
+        variants = [variant for variant in variants if raw.get("type", variants[0].type) in tags(variant)]
+    return variants[0] if variants else None
 
 
 def walk(section: Any = Recipe, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
+    """Yield every dotted key with its field. A key comes once for each class of section that has it."""
     for field in fields(section):
         yield prefix + field.name, field
         for variant in sections(field):
             yield from walk(variant, f"{prefix}{field.name}.")
 
 
-def as_mapping(settings: Any) -> dict[str, Any]:
-    """Settings as the dicts and lists that YAML and JSON hold."""
-    return asdict(settings, dict_factory=lambda items: {k: list(v) if isinstance(v, tuple) else v for k, v in items})
+def field_at(dotted: str) -> Field[Any] | None:
+    """Return the field of a dotted key, or None if there is no such key. A list's items have the list's field."""
+    found, variants = [], [Recipe]
+    for name in (name for name in dotted.split(".") if not name.isdecimal()):
+        found = [field for variant in variants for field in fields(variant) if field.name == name]
+        variants = [variant for field in found for variant in sections(field)]
+    return found[-1] if found else None
 
 
-def is_json(value: Any) -> bool:
-    """YAML also has dates and sets, which a run's records cannot hold."""
-    try:
-        json.dumps(value)
-    except (TypeError, ValueError):
-        return False
-    return True
-
-
-def flatten(mapping: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in mapping.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
-    return flat
+def with_added_keys(stored: Any, section: Any = Recipe) -> Any:
+    """Return a stored recipe in which each key that it lacks has its `if_absent` value, whatever its default."""
+    if isinstance(stored, list):
+        return [with_added_keys(item, section) for item in stored]
+    if not isinstance(stored, dict):
+        return stored
+    completed = dict(stored)
+    for field in fields(section):
+        value = stored.get(field.name)
+        if field.name not in stored and IF_ABSENT in field.metadata:
+            completed[field.name] = hashed_mapping(field.metadata[IF_ABSENT])
+        elif value is not None and (variant := section_for(field, value if isinstance(value, dict) else {})):
+            completed[field.name] = with_added_keys(value, variant)
+    return completed

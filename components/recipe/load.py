@@ -1,68 +1,102 @@
-"""From a YAML file or a mapping, plus `key=value` overrides, to a checked recipe."""
+"""Loading a recipe: from a YAML file or a mapping, plus `key=value` overrides, to a checked `Recipe`."""
 
 import copy
-import difflib
 import glob
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import Field, fields, replace
+import typing
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, Field, fields, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
-from pawl.components.data.paths import is_pattern, matching_paths
-from pawl.components.data.text import read_text
+from pawl.components.config.data import DataSource
+from pawl.components.config.schema import Recipe
+from pawl.components.config.section import IF_ABSENT, is_json
+from pawl.components.config.teachers import TeacherSettings
+from pawl.components.core.paths import is_pattern, matching_paths
+from pawl.components.core.text import read_text
 from pawl.components.errors import InputError
-from pawl.components.recipe.data import DataSource
-from pawl.components.recipe.keys import alternatives, sections, tags, takes_list, walk
+from pawl.components.recipe.keys import CHOICES, alternatives, field_at, section_for, sections, tags, takes_list
 from pawl.components.recipe.presets import apply_preset
 from pawl.components.recipe.rules import conflicts
-from pawl.components.recipe.schema import Recipe
-from pawl.components.recipe.teachers import TeacherSettings
+from pawl.components.recipe.suggestions import suggestion
 from pawl.components.recipe.yaml_text import MAX_CHARACTERS, parse_yaml
 
 DEFAULT_STEPS = 100
-_FIELDS = dict(walk())
-_PER_ITEM = ("data.train.", "data.validation.", "algorithm.teachers.")  # Most of these keys repeat more usual ones.
 _REFERENCES = ("function", "episode", "tools", "transform")  # Keys whose values look like file.py:name.
 _OTHER_LENGTH = {"train.steps": "epochs", "train.epochs": "steps"}
 
 
+class RecipeError(InputError):
+    """A recipe has bad keys or conflicting settings. `problems` lists them, without the recipe's name."""
+
+    def __init__(self, name: str, problems: Sequence[str]) -> None:
+        super().__init__("\n".join(f"{name}: {problem}" for problem in problems))
+        self.name, self.problems = name, list(problems)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.name, self.problems)
+
+
 def load_recipe(source: Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Recipe:
-    """Paths in a file are looked for beside it first; those in a mapping or an override, in the current folder."""
+    """Load and check a recipe, or raise `RecipeError`.
+
+    A path in a file is looked for beside that file first. A path in a mapping or an override is looked for in the
+    current folder.
+    """
     name = str(source) if isinstance(source, Path) else "recipe"
     raw = parse_yaml(read_text(source, MAX_CHARACTERS), name) if isinstance(source, Path) else dict(source)
     if not isinstance(raw, dict):
         raise InputError(f"{name}: a recipe is a mapping of sections, such as model and data")
     raw = _with_paths(copy.deepcopy(raw), source.parent if isinstance(source, Path) else Path.cwd())
+    _drop_replaced_environment(raw, overrides)
     for override in overrides:
         apply_override(raw, override)
     recipe = typed_recipe(raw, name)
-    _refuse(name, list(conflicts(recipe)))
+    if problems := list(conflicts(_without_former_defaults(recipe))):
+        raise RecipeError(name, problems)
     if not recipe.train.steps and not recipe.train.epochs:
         recipe = replace(recipe, train=replace(recipe.train, steps=DEFAULT_STEPS))
     return recipe
 
 
+def _drop_replaced_environment(raw: dict[str, Any], overrides: Sequence[str]) -> None:
+    """If an override chooses another `environment.type`, drop the keys and the defaults that only the old one has."""
+    chosen = [text.partition("=")[2] for text in overrides if text.startswith("environment.type=")]
+    given = raw.get("environment")
+    if not chosen or not isinstance(given, dict):
+        return
+    old, new = (section_for(Recipe.__dataclass_fields__["environment"], x) for x in (given, {"type": chosen[-1]}))
+    if old and new and old is not new:
+        shared = {field.name for field in fields(new)}
+        for field in fields(old):
+            if field.name not in shared or given.get(field.name) == field.default:
+                given.pop(field.name, None)
+
+
+def _without_former_defaults(recipe: Recipe) -> Recipe:
+    """Reset `on_error: exclude`, once the default, so that an old stored recipe is not refused for setting it."""
+    if recipe.environment.on_error != "exclude" or recipe.environment.type != "math":
+        return recipe
+    return replace(recipe, environment=replace(recipe.environment, on_error="lowest"))
+
+
 def typed_recipe(raw: dict[str, Any], name: str) -> Recipe:
-    """Each key is checked, but not how they go together."""
+    """Build a recipe, checking each key but not whether the keys work together."""
     raw = _with_paths(copy.deepcopy(raw), Path.cwd())
     apply_preset(raw)
-    _refuse(name, _tidy(raw, Recipe, ""))
-    try:
-        return pydantic.TypeAdapter(Recipe).validate_python(raw)
-    except pydantic.ValidationError as error:
-        _refuse(name, [_describe(detail) for detail in error.errors() if not _is_other_form(detail)])
-        raise
-
-
-def _refuse(name: str, problems: Sequence[str]) -> None:
+    problems: list[str] = []
+    recipe = _build(raw, Recipe, "", problems)
     if problems:
-        raise InputError("\n".join(f"{name}: {problem}" for problem in problems)) from None
+        raise RecipeError(name, problems)
+    return recipe
 
 
 def apply_override(raw: dict[str, Any], override: str) -> None:
+    """Apply one `key=value` override to a raw recipe, in place."""
     dotted, equals, text = override.partition("=")
     if not equals or not all(dotted.split(".")):
         raise InputError(f"{override!r} is not an override: write key=value, as in train.steps=20")
@@ -71,14 +105,14 @@ def apply_override(raw: dict[str, Any], override: str) -> None:
     for depth in range(1, len(names)):
         slot = _slot(section, names[:depth])
         value = section[slot] if isinstance(section, list) else section.get(slot)
-        if _is_shorthand(value, _field_at(names[:depth])):
+        if _is_shorthand(value, field_at(".".join(names[:depth]))):
             section[slot] = {"name": value}
         elif isinstance(value, list | tuple):
             section[slot] = list(value)
         elif not isinstance(value, dict):
             section[slot] = {}
         section = section[slot]
-    field = _field_at(names)
+    field = field_at(dotted)
     is_name = _is_shorthand(text, field) and not text.startswith(("{", "[", "'", '"'))  # *.jsonl is not YAML.
     is_text = field is not None and (is_name or str in alternatives(field)) and text not in ("null", "")
     section[_slot(section, names)] = value = text if is_text else parse_yaml(text, f"override {dotted}")
@@ -87,7 +121,7 @@ def apply_override(raw: dict[str, Any], override: str) -> None:
 
 
 def _slot(section: Any, names: list[str]) -> Any:
-    """The last of the names, as a key of a mapping or a position in a list."""
+    """Return the last of `names` as a mapping's key or, if the section is a list, as a checked index."""
     if not isinstance(section, list):
         return names[-1]
     if not names[-1].isdecimal() or int(names[-1]) >= len(section):
@@ -96,20 +130,16 @@ def _slot(section: Any, names: list[str]) -> Any:
     return int(names[-1])
 
 
-def _field_at(names: Iterable[str]) -> Field[Any] | None:
-    """The items of a list have the field of the list."""
-    return _FIELDS.get(".".join(name for name in names if not name.isdecimal()))
-
-
 def _is_shorthand(value: Any, field: Field[Any] | None) -> bool:
+    """Return whether the value is plain text that stands for `{name: TEXT}`, as a dataset or a teacher may be."""
     return (
         isinstance(value, str) and field is not None and not {DataSource, TeacherSettings}.isdisjoint(sections(field))
     )
 
 
 def _with_paths(value: Any, base: Path, dotted: str = "") -> Any:
-    """A copy in which each path that is found from `base` is absolute."""
-    field = _FIELDS.get(dotted)
+    """Return a copy of a raw value in which each path that exists relative to `base` is absolute."""
+    field = field_at(dotted)
     if isinstance(value, Mapping) and (field is not None or not dotted):
         return {name: _with_paths(item, base, f"{dotted}.{name}".lstrip(".")) for name, item in value.items()}
     if field is not None and isinstance(value, list | tuple) and (sections(field) or field.metadata["path"]):
@@ -124,80 +154,70 @@ def _with_paths(value: Any, base: Path, dotted: str = "") -> Any:
     is_module = field.name in _REFERENCES and not file.endswith(".py")
     if file and not is_module and os.path.exists(candidate):  # noqa: PTH110 (Path.exists raises on a long inline template)
         return f"{candidate}{colon}{function}"
-    if _is_shorthand(text, _FIELDS.get(dotted.removesuffix(".name"))) and is_pattern(text):
+    if _is_shorthand(text, field_at(dotted.removesuffix(".name"))) and is_pattern(text):
         pattern = str(Path(glob.escape(str(base.absolute())), os.path.expanduser(text)))  # noqa: PTH111
         return pattern if matching_paths(pattern) else text
     return text
 
 
-def _tidy(raw: dict[str, Any], section: Any, prefix: str) -> list[str]:
-    """Expand shorthands in place, and list the faults that pydantic would let through or explain badly."""
-    known = {field.name: field for field in fields(section)}
-    problems = []
-    for name, value in list(raw.items()):
+def _build(raw: dict[str, Any], section: Any, prefix: str, problems: list[str]) -> Any:
+    """Build a section from its raw mapping, inner sections first. On failure, add to `problems` and return None.
+
+    Free-form mappings must be JSON, except a dataset's options, which may be arguments of the user's transform.
+    """
+    known, values = {field.name: field for field in fields(section)}, dict[str, Any]()
+    for name, value in raw.items():
         field, dotted = known.get(name), f"{prefix}{name}"
         if field is None:
-            problems.append(f"unknown key {dotted}{_suggestion(str(name), prefix, list(known))}")
-        elif isinstance(value, bool) and bool not in alternatives(field):
+            problems.append(f"unknown key {dotted}: {suggestion(str(name), prefix, list(known))}")
+        elif value is None and type(None) in alternatives(field):
+            values[name] = None
+        elif isinstance(value, bool) and bool not in alternatives(field):  # Pydantic would read it as 0 or 1.
             problems.append(f"{dotted} is not a true or false setting")
+        elif dotted in CHOICES and value not in tuple(CHOICES[dotted]):
+            problems.append(f"{dotted} must be {' or '.join(CHOICES[dotted])}, not {value!r}")
+        elif field.type == dict[str, Any] and section is not DataSource and not is_json(value):
+            problems.append(f"{dotted} may hold only JSON values: put quotes around a date")
         elif sections(field) and takes_list(field) and isinstance(value, list | tuple):
-            raw[name] = items = [{"name": item} if _is_shorthand(item, field) else item for item in value]
-            for index, item in enumerate(items):
-                if isinstance(item, dict):
-                    problems += _tidy_section(item, sections(field), f"{dotted}.{index}")
-                else:
-                    problems.append(f"{dotted}.{index} must be a mapping of keys, not {item!r}")
+            values[name] = tuple(_build_field(item, field, f"{dotted}.{n}", problems) for n, item in enumerate(value))
+        elif sections(field) and typing.get_origin(field.type) is tuple:
+            problems.append(f"{dotted} must be a list, not {value!r}")
         elif sections(field):
-            if _is_shorthand(value, field):
-                raw[name] = value = {"name": value}
-            elif value is None and type(None) not in alternatives(field):
-                raw[name] = value = {}
-            if isinstance(value, dict):
-                problems += _tidy_section(value, sections(field), dotted)
-            elif value is not None:
-                problems.append(f"{dotted} must be a mapping of keys, not {value!r}")
-    return problems
+            values[name] = _build_field({} if value is None else value, field, dotted, problems)
+        else:
+            values[name] = _checked(value, field, dotted, problems)
+    for name, field in known.items():
+        if name not in raw and field.default is field.default_factory is MISSING:
+            problems.append(f"{prefix}{name} is required")
+    return None if problems else section(**values)
 
 
-def _tidy_section(raw: dict[str, Any], variants: list[Any], dotted: str) -> list[str]:
-    if len(variants) == 1:
-        return _tidy(raw, variants[0], f"{dotted}.")
-    tag = raw.setdefault("type", variants[0].type)
-    for variant in variants:
-        if tag in tags(variant):
-            return _tidy(raw, variant, f"{dotted}.")
-    return [f"{dotted}.type must be {' or '.join(x for variant in variants for x in tags(variant))}, not {tag!r}"]
+def _build_field(value: Any, field: Field[Any], dotted: str, problems: list[str]) -> Any:
+    """Build the section that one field, or one item of a list, holds."""
+    if _is_shorthand(value, field):
+        value = {"name": value}
+    if not isinstance(value, dict):
+        problems.append(f"{dotted} must be a mapping of keys, not {value!r}")
+    elif section := section_for(field, value):
+        return _build(value, section, f"{dotted}.", problems)
+    else:
+        choices = " or ".join(tag for variant in sections(field) for tag in tags(variant))
+        problems.append(f"{dotted}.type must be {choices}, not {value['type']!r}")
+    return None
 
 
-def _suggestion(name: str, prefix: str, siblings: list[str]) -> str:
-    if _field_at([*prefix.split(".")[:-1], name]) and not name.isdecimal():
-        return f": it belongs to another {prefix}type"
-    nearest = [prefix + match for match in difflib.get_close_matches(name, siblings, n=1)]
-    elsewhere = [dotted for dotted in _FIELDS if dotted.rpartition(".")[2] == name]
-    elsewhere = [dotted for dotted in elsewhere if dotted.startswith(prefix)] or elsewhere
-    elsewhere = [dotted for dotted in elsewhere if not dotted.startswith(_PER_ITEM)] or elsewhere
-    matches = elsewhere or nearest or difflib.get_close_matches(prefix + name, _FIELDS, n=1, cutoff=0.7)
-    return f": did you mean {' or '.join(matches)}?" if matches else f": expected one of {', '.join(siblings)}"
+def _checked(value: Any, field: Field[Any], dotted: str, problems: list[str]) -> Any:
+    """Convert a plain value to its key's type, and check its bounds."""
+    try:
+        return _validator(field).validate_python(value)
+    except pydantic.ValidationError as error:
+        problems += (
+            f"{dotted}: {x['msg'].replace('Input should', 'should')}, got {x['input']!r}" for x in error.errors()
+        )
 
 
-def _is_other_form(detail: Any) -> bool:
-    """Where one section or a list of them may stand, pydantic also complains that the one is not the other."""
-    field = _field_at(_key_of(detail).split("."))
-    given = {"tuple_type": dict, "dataclass_type": list}.get(detail["type"], ())
-    return isinstance(detail["input"], given) and field is not None and takes_list(field) and bool(sections(field))
-
-
-def _key_of(detail: Any) -> str:
-    names: list[str] = []
-    for part in detail["loc"]:  # Leaves out pydantic's names for the members of a union.
-        field = _field_at([*names, str(part)])
-        if field is not None and (isinstance(part, str) or sections(field)):
-            names.append(str(part))
-    return ".".join(names)
-
-
-def _describe(detail: Any) -> str:
-    dotted = _key_of(detail)
-    if detail["type"] == "missing" and not isinstance(detail["loc"][-1], int):
-        return f"{dotted} is required"
-    return f"{dotted}: {detail['msg'].replace('Input should', 'should')}, got {detail['input']!r}"
+@cache
+def _validator(field: Field[Any]) -> pydantic.TypeAdapter[Any]:
+    bounds = {name: x for name, x in field.metadata.items() if name not in ("resume", "path", IF_ABSENT)}
+    annotation: Any = typing.Annotated[field.type, pydantic.Field(**bounds)]
+    return pydantic.TypeAdapter(annotation, config=pydantic.ConfigDict(allow_inf_nan=False))

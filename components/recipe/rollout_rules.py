@@ -1,37 +1,28 @@
-"""Conflicts among the settings of the engine and of asynchronous sampling."""
+"""Rules for the settings of the engine, of asynchronous sampling and of episodes."""
 
-import re
 from collections.abc import Iterator
 
-from pawl.components.engines.external.refusals import external_conflicts
+from pawl.components.config.data import EnvironmentSettings
+from pawl.components.config.derived import episodic_environments
+from pawl.components.config.episodes import AgentSettings, ClassSettings, GymSettings
+from pawl.components.config.image_rules import image_keys
+from pawl.components.config.schema import Recipe
+from pawl.components.config.section import IdleKeys
+from pawl.components.core.user_code import is_reference
+from pawl.components.engines import engine_spec
+from pawl.components.engines.capabilities import engine_conflicts, engines_with, image_conflicts
 from pawl.components.episodes.shipped import EPISODES, TOOLS
-from pawl.components.recipe.data import EnvironmentSettings
-from pawl.components.recipe.data_rules import episodic_environments
-from pawl.components.recipe.episodes import AgentSettings, ClassSettings, GymSettings, OwnCodeSettings
-from pawl.components.recipe.keys import is_json
-from pawl.components.recipe.schema import Recipe
-from pawl.components.user_code import is_reference
-
-# If it holds, the keys that begin with a prefix and one of the names would do nothing, for the reason given.
-Idle = tuple[object, str, str, str]
 
 
-def repeats(recipe: Recipe) -> bool:
-    """Whether sampling again on a CPU gives the same bits. Otherwise what shares a batch depends on timing."""
-    return recipe.rollout.engine.type == "builtin" and not recipe.rollout.max_age and not is_interactive(recipe)
-
-
-def is_interactive(recipe: Recipe) -> bool:
-    """Whether requests reach the engine from other processes, at any time."""
-    return bool(recipe.rollout.endpoint or episodic_environments(recipe))
-
-
-def idle_rollout_keys(recipe: Recipe) -> Iterator[Idle]:
-    engine, prefix = recipe.rollout.engine, "rollout.engine."
+def idle_rollout_keys(recipe: Recipe) -> Iterator[IdleKeys]:
+    """Yield the `rollout` keys that other settings leave without effect."""
+    engine, spec, prefix = recipe.rollout.engine, engine_spec(recipe), "rollout.engine."
     yield not recipe.rollout.max_age, "rollout.", "in_flight_updates", "while rollout.max_age is 0"
-    yield not engine.is_external, prefix, "tensor_parallel options fp8", f"with type {engine.type}: use vllm or sglang"
-    of_other_processes = "replicas weight_bucket_mb weight_transport python"
-    yield engine.type == "megatron", prefix, of_other_processes, "with type megatron, as the trainer itself samples"
+    external, with_fp8 = engines_with(lambda x: x.is_external), engines_with(lambda x: bool(x.fp8_scalings))
+    yield not spec.is_external, prefix, "tensor_parallel options", f"with type {spec.name}: use {external}"
+    yield not spec.fp8_scalings, prefix, "fp8", f"with type {spec.name}: use {with_fp8}"
+    worker_keys = "replicas weight_bucket_mb weight_transport python"
+    yield spec.runs_in_trainer, prefix, worker_keys, f"with type {spec.name}, as the trainer itself samples"
     kinds = {settings.type for settings in episodic_environments(recipe).values()}
     yield not kinds, "rollout.", "episodes", "without tools, or an environment of type episode, agent or nemo_gym"
     yield kinds == {"nemo_gym"}, "rollout.episodes.", "max_turns max_tokens", "with nemo_gym: set its agent's max_steps"
@@ -41,28 +32,43 @@ def idle_rollout_keys(recipe: Recipe) -> Iterator[Idle]:
 
 
 def sampling_conflicts(recipe: Recipe) -> Iterator[str]:
-    rollout, engine, algorithm = recipe.rollout, recipe.rollout.engine, recipe.on_policy
+    """Yield an error for each sampling setting of an on-policy recipe that conflicts with another setting."""
+    rollout, engine, algorithm, spec = recipe.rollout, recipe.rollout.engine, recipe.on_policy, engine_spec(recipe)
     assert algorithm is not None
-    if engine.type == "megatron" and recipe.train.backend.type != "megatron":
-        yield "rollout.engine.type megatron samples with the trainer's own model: set train.backend.type=megatron"
-    if rollout.max_age and engine.type == "megatron":
-        yield "rollout.max_age needs an engine that can work while the trainer does, and type megatron cannot"
+    if spec.runs_in_trainer and recipe.train.backend.type != spec.shares_weights_with:
+        fix = f"set train.backend.type={spec.shares_weights_with}"
+        yield f"rollout.engine.type {spec.name} samples with the trainer's own model: {fix}"
+    if rollout.max_age and spec.runs_in_trainer:
+        yield f"rollout.max_age needs an engine that can work while the trainer does, and type {spec.name} cannot"
     elif rollout.max_age and recipe.resources.colocate:
         yield "rollout.max_age needs devices for the engine alone: set resources.colocate=false"
-    if (
-        (rollout.max_age or engine.fp8)
-        and algorithm.learns_from_advantages
-        and algorithm.loss.correction.type == "none"
-    ):
+    is_off_policy = rollout.max_age or engine.fp8
+    lacks_correction = is_off_policy and algorithm.learns_from_advantages and algorithm.loss.correction.type == "none"
+    if rollout.allow_uncorrected and not lacks_correction:
+        yield "rollout.allow_uncorrected has no effect, since this recipe lacks no correction"
+    if lacks_correction and not rollout.allow_uncorrected:
         yield (
             f"with rollout.{'max_age' if rollout.max_age else 'engine.fp8'} the sampler is not the policy that is "
             "trained, which needs a correction such as algorithm.loss.correction={type: tis, high: 2}"
         )
-    yield from external_conflicts(recipe)
+    if (fp8 := engine.fp8) and spec.fp8_scalings:
+        if fp8.scaling not in spec.fp8_scalings:
+            able = engines_with(lambda x: fp8.scaling in x.fp8_scalings)
+            yield f"rollout.engine.fp8.scaling {fp8.scaling} needs rollout.engine.type {able}"
+        if fp8.kv_cache and not spec.supports_fp8_cache:
+            able = engines_with(lambda x: x.supports_fp8_cache)
+            yield f"rollout.engine.fp8.kv_cache needs rollout.engine.type {able}"
+    if recipe.model.router_replay and not spec.returns_routes:
+        able = engines_with(lambda x: x.returns_routes)
+        yield f"model.router_replay needs an engine that reports its experts: set rollout.engine.type to {able}"
+    yield from engine_conflicts(recipe)
+    if image_keys(recipe):
+        yield from image_conflicts(recipe)
     yield from _episode_conflicts(recipe)
     if speculation := engine.speculation:
-        if speculation.method != "ngram" and not engine.is_external:
-            yield f"rollout.engine.speculation.method {speculation.method} needs rollout.engine.type vllm or sglang"
+        if speculation.method not in spec.speculation_methods:
+            able = engines_with(lambda x: speculation.method in x.speculation_methods)
+            yield f"rollout.engine.speculation.method {speculation.method} needs rollout.engine.type {able}"
         elif speculation.method != "ngram" and not speculation.model:
             yield f"rollout.engine.speculation.method {speculation.method} needs rollout.engine.speculation.model"
         if speculation.ngram_min > speculation.ngram_max:
@@ -70,24 +76,19 @@ def sampling_conflicts(recipe: Recipe) -> Iterator[str]:
 
 
 def _episode_conflicts(recipe: Recipe) -> Iterator[str]:
-    sources = recipe.data.sources()
-    problems: dict[str, None] = {}
-    for place, settings in episodic_environments(recipe).items():
-        name = f"data.{place}.environment" if sources[place].environment else "environment"
-        problems |= dict.fromkeys(f"{name}.{problem}" for problem in _environment_conflicts(recipe, settings))
-    yield from problems
+    sources, used = recipe.data.sources(), episodic_environments(recipe)
+    by_key = {f"data.{x}.environment" if sources[x].environment else "environment": used[x] for x in used}
+    for key, settings in by_key.items():
+        yield from (f"{key}.{problem}" for problem in _environment_conflicts(recipe, settings))
 
 
 def _environment_conflicts(recipe: Recipe, settings: EnvironmentSettings) -> Iterator[str]:
     if isinstance(settings, GymSettings):
-        if recipe.rollout.endpoint is None:
+        if settings.agents and recipe.rollout.endpoint is None:
             yield "type nemo_gym needs rollout.endpoint, for Gym's model server to call"
-        if not settings.agents or not all(re.fullmatch(r"https?://[^/@]+(/.*)?", x) for x in settings.agents.values()):
-            yield "agents must give each agent's URL, with no credential, as in {my_agent: http://127.0.0.1:8100}"
-        return
-    if isinstance(settings, OwnCodeSettings) and not is_json(settings.options):
-        yield "options may hold only JSON values"
-    if isinstance(settings, AgentSettings):
+        if settings.agents and recipe.model.router_replay:
+            yield "agents cannot tell which experts were chosen: for model.router_replay, give config_paths instead"
+    elif isinstance(settings, AgentSettings):
         if not is_reference(settings.function):
             yield "function must look like my_agent.py:run"
     elif isinstance(settings, ClassSettings):

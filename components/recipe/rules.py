@@ -1,36 +1,40 @@
-"""Settings that are each valid but cannot work together, or would do nothing."""
+"""Checks across a whole recipe, for settings that are each valid but cannot work together or have no effect."""
 
 import re
 from collections.abc import Iterator
 
+from pawl.components.config.algorithms import LossSettings
+from pawl.components.config.data import DataSource
+from pawl.components.config.derived import has_rewards
+from pawl.components.config.image_rules import image_keys, vision_model_conflicts
+from pawl.components.config.logging import logging_problems
+from pawl.components.config.schema import Recipe, ValidationSettings
+from pawl.components.core.user_code import is_reference
 from pawl.components.recipe.algorithm_rules import algorithm_conflicts
-from pawl.components.recipe.algorithms import LossSettings
-from pawl.components.recipe.data_rules import data_conflicts, has_rewards
-from pawl.components.recipe.keys import is_json
+from pawl.components.recipe.lora_rules import lora_conflicts, lora_notes
 from pawl.components.recipe.presets import stated_keys
-from pawl.components.recipe.schema import Recipe, ValidationSettings
+from pawl.components.rewards.settings import MathSettings, UngradedSettings
 
 
 def conflicts(recipe: Recipe) -> Iterator[str]:
+    """Yield a message for each reason to refuse the recipe."""
     rollout, validation = recipe.rollout, recipe.validation
     if "" in rollout.stop_strings:
         yield "rollout.stop_strings holds empty text, which would end every completion at once"
     if validation.temperature == 0 and (validation.sampling.filters or validation.samples_per_prompt > 1):
         yield "validation.top_k, top_p and samples_per_prompt need a validation.temperature above 0, which is greedy"
-    if not is_json(recipe.model.chat_template_kwargs):
-        yield "model.chat_template_kwargs may hold only JSON values: put quotes around a date"
     gpus = recipe.resources.gpus_per_node
     if gpus != "auto" and gpus < 0:
         yield "resources.gpus_per_node must be auto, 0 or more"
-    if recipe.logging.model_name and re.search("[/:]", recipe.logging.model_name):
-        yield "logging.model_name may not hold / or :"
+    yield from logging_problems(recipe.logging)
     yield from algorithm_conflicts(recipe)
+    yield from lora_conflicts(recipe)
     yield from _checkpoint_conflicts(recipe)
-    yield from data_conflicts(recipe)
+    yield from _data_conflicts(recipe)
 
 
 def idle_settings(recipe: Recipe) -> Iterator[str]:
-    """Settings that are sound but that others leave without effect. They earn a note and not an error."""
+    """Yield a note for each harmless setting that other settings leave without effect. These are not errors."""
     algorithm, single_update = recipe.on_policy, recipe.updates_per_step == 1
     if algorithm and single_update:
         loss, usual = algorithm.loss, LossSettings()
@@ -41,6 +45,7 @@ def idle_settings(recipe: Recipe) -> Iterator[str]:
             yield "train.logprob_tokens has no effect: with one update per rollout and no KL there is no logprob pass."
     if not recipe.data.has_validation and recipe.validation != ValidationSettings():
         yield "The validation settings have no effect without data.validation."
+    yield from lora_notes(recipe)
     saving = recipe.checkpoint
     if saving.keep_best and saving.metric.startswith("validation/") and saving.every % recipe.validation.every:
         yield "Only a checkpoint of a validated step can be a best one. See checkpoint.every and validation.every."
@@ -63,3 +68,87 @@ def _checkpoint_conflicts(recipe: Recipe) -> Iterator[str]:
         yield "checkpoint.metric validation/accuracy needs an environment; without one there is validation/teacher_gap"
     if saving.keep_best and saving.metric.endswith("/teacher_gap") and saving.higher_is_better:
         yield f"checkpoint.metric {saving.metric} should fall: set checkpoint.higher_is_better=false"
+
+
+def _data_conflicts(recipe: Recipe) -> Iterator[str]:
+    data = recipe.data
+    if data.train == () or data.validation == ():
+        yield f"data.{'train' if data.train == () else 'validation'} is an empty list"
+        return
+    if data.validation and data.validation_split:
+        yield "data.validation and data.validation_split are alternatives: set one of them to null"
+    if data.validation_split and data.validation_split > 1 and data.validation_split % 1:
+        yield "data.validation_split must be a fraction below 1, or a whole number of rows"
+    if data.overlong == "truncate" and recipe.on_policy:
+        yield "data.overlong truncate is for algorithms that sample nothing; a prompt that is cut asks something else"
+    if data.max_prompt_length and not recipe.on_policy:
+        yield "data.max_prompt_length is for algorithms that sample; model.max_length limits a whole row"
+    yield from (f"environment.{problem}" for problem in recipe.environment.validate())
+    yield from _weight_conflicts(recipe)
+    if recipe.model.vision and len(set(recipe.model.vision.freeze)) == 3:
+        yield "model.vision.freeze leaves nothing to train"
+    if image_keys(recipe):  # The model is not open yet, but with such a key it must be one that reads images.
+        yield from vision_model_conflicts(recipe)
+
+    stated = data.stated("train") | data.stated("validation")
+    for name, value in data.row_settings().items():
+        inheriting = [source for source in stated.values() if name not in source.row_settings()]
+        yield from _row_setting_conflicts(recipe, "data", name, value, inheriting)
+    for dataset, source in stated.items():
+        yield from _source_conflicts(f"data.{dataset}", source)
+        for name, value in source.row_settings().items():
+            yield from _row_setting_conflicts(recipe, f"data.{dataset}", name, value, [source])
+        if source.environment is None:
+            continue
+        yield from (f"data.{dataset}.environment.{problem}" for problem in source.environment.validate())
+        if not recipe.on_policy:
+            yield f"data.{dataset}.environment has no effect: {recipe.algorithm.type} grades nothing"
+        if source.environment.workers != 1:
+            yield f"data.{dataset}.environment.workers has no effect: environment.workers serve every dataset"
+    is_unused = all(source.environment for source in stated.values())
+    defaults = [kind(workers=recipe.environment.workers) for kind in (MathSettings, UngradedSettings)]
+    if is_unused and recipe.environment not in defaults:
+        yield "environment has no effect, except for its workers: every dataset has its own"
+
+
+def _row_setting_conflicts(
+    recipe: Recipe, section: str, name: str, value: str, users: list[DataSource]
+) -> Iterator[str]:
+    dotted = f"{section}.{name}"
+    if not users:
+        yield f"{dotted} has no effect: every dataset has its own"
+    elif name == "prompt_template" and "{prompt}" not in value:
+        yield f"{dotted} must contain {{prompt}}"
+    elif name in ("chosen_key", "rejected_key") and recipe.algorithm.spec.row_kind != "pair":
+        yield f"{dotted} is for dpo and reward_model"
+    elif name == "answer_key" and recipe.algorithm.spec.row_kind == "pair":
+        yield f"{dotted} is not for pairs: name their columns with chosen_key and rejected_key"
+    elif name == "answer_key" and recipe.on_policy:
+        specs = [(source.environment or recipe.environment).spec for source in users]
+        if not any(spec.reads_answer for spec in specs):
+            yield f"{dotted} is for environment.type math; a reward function reads the row itself"
+
+
+def _weight_conflicts(recipe: Recipe) -> Iterator[str]:
+    weighted = [source.weight is not None for source in recipe.data.stated("train").values()]
+    if weighted == [True]:
+        yield "data.train.weight has no effect on a single dataset"
+    elif any(weighted) and not all(weighted):
+        yield f"data.train.{weighted.index(False)}.weight is required: give every dataset a weight, or none"
+    for dataset, source in recipe.data.stated("validation").items():
+        if source.weight is not None:
+            yield f"data.{dataset}.weight has no effect: each held-out row counts once"
+
+
+def _source_conflicts(name: str, source: DataSource) -> Iterator[str]:
+    if source.transform is not None and not is_reference(source.transform):
+        yield f"{name}.transform must look like my_rows.py:reshape"
+    if source.repo is None:
+        if source.name is None:
+            yield f"{name}.name is required, or else {name}.repo and path"
+        elif source.path:
+            yield f"{name}.path needs {name}.repo"
+    elif source.path is None or source.name or source.subset or source.split:
+        yield f"{name}.repo needs {name}.path, and takes no name, subset or split"
+    elif re.match(r"https?://[^/]*@|\w+://[^/]*:[^/]*@", source.repo):
+        yield f"{name}.repo holds a credential, which would be stored with the run. Use a Git credential helper."

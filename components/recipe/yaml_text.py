@@ -31,7 +31,7 @@ class _RecipeLoader(yaml.SafeLoader):
     _depth = _values = _characters = 0
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
-        """An alias counts as all that it stands for, and is a copy, so that an override changes only one place."""
+        """Count an alias at its full size, and copy it so that an override changes only one occurrence."""
         is_alias, mark = self.check_event(yaml.AliasEvent), self.peek_event().start_mark
         self._depth += 1
         self._count(None, self._depth, mark)
@@ -46,7 +46,7 @@ class _RecipeLoader(yaml.SafeLoader):
     def _count(self, node: yaml.Node | None, depth: int, mark: Any) -> None:
         self._values += 1
         self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
-        is_open = node is not None and node.end_mark is None  # An alias within what it stands for has no end.
+        is_open = node is not None and node.end_mark is None  # A recursive alias: its node has no end yet.
         if is_open or depth > MAX_DEPTH or self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
             limits = f"{MAX_VALUES:,} values, {MAX_CHARACTERS:,} characters and {MAX_DEPTH} levels of nesting"
             raise _LimitError(problem=f"with its aliases written out, a recipe may have {limits}", problem_mark=mark)
@@ -56,7 +56,7 @@ class _RecipeLoader(yaml.SafeLoader):
                     self._count(child, depth + 1, mark)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """PyYAML lets a repeated key silently replace the first, which here would drop a whole section."""
+        """Refuse a repeated key. PyYAML would silently keep the last one, and so drop a whole section."""
         seen = set()
         for key_node, _ in node.value:
             if str(key_node.value) in seen:
@@ -65,7 +65,7 @@ class _RecipeLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
     def construct_whole_number(self, node: yaml.ScalarNode) -> int | str:
-        """YAML reads 1:00:00:00 as a number in base 60, but a day has 24 hours."""
+        """Keep a value such as 1:00:00:00 as text. YAML would read it in base 60, but a day has 24 hours."""
         return node.value if ":" in node.value else self.construct_yaml_int(node)
 
 

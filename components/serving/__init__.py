@@ -1,1 +1,1 @@
-"""The policy behind OpenAI's API."""
+"""Serves the policy over OpenAI's API."""

@@ -1,27 +1,81 @@
-"""What each route does. An episode's routes are the same as the open ones, under its own secret."""
+"""The handlers of the endpoint's routes, and the inbox in which they leave requests for the engine's thread.
+
+An episode has the same routes as outside clients, under a secret path.
+"""
 
 import asyncio
+import contextlib
 import secrets
-from collections import OrderedDict
+import socket
+from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from pawl.components.core.seeds import derive_seed
+from pawl.components.engines.base import Completion, Request
 from pawl.components.episodes.chat import Chat
-from pawl.components.episodes.exchange import Ask, Reply
-from pawl.components.rollout import RolloutSpec
-from pawl.components.seeds import derive_seed
-from pawl.components.serving.inbox import Call, Inbox, Order
-from pawl.components.serving.requests import MAX_CHOICES, Body, count, matching_spec, read_ask, sampled_prefix
+from pawl.components.episodes.turns import EPISODE_FIELD, TurnRequest, TurnResponse
+from pawl.components.records import RolloutSpec
+from pawl.components.serving.requests import Body, Choices, matching_spec, read_turn_request, sampled_prefix
 from pawl.components.serving.responses import Json, completion_body
 
 
+class Call(NamedTuple):
+    """A request for a turn of the episode that has this secret."""
+
+    secret: str
+    request: TurnRequest
+    answer: Callable[[TurnResponse | Exception], None]
+    is_wanted: Callable[[], bool]  # A client may give up, and ask again.
+
+
+class PendingCompletion(NamedTuple):
+    """A completion request from an outside client. The engine answers it, but it is never journalled or trained on."""
+
+    request: Request
+    answer: Callable[[Completion], None]
+    is_wanted: Callable[[], bool]  # It may have waited through a whole update.
+
+
+class Inbox:
+    """The queues that the server's thread fills and the engine's thread empties."""
+
+    def __init__(self) -> None:
+        self.bell, self._bell_writer = socket.socketpair()  # `bell` is readable once a request has come.
+        for end in (self.bell, self._bell_writer):
+            end.setblocking(False)
+        self._calls: deque[Call] = deque()
+        self._completions: deque[PendingCompletion] = deque()
+
+    def put(self, item: Call | PendingCompletion) -> None:
+        if isinstance(item, Call):
+            self._calls.append(item)
+        else:
+            self._completions.append(item)
+        with contextlib.suppress(BlockingIOError):
+            self._bell_writer.send(b".")
+
+    def take_calls(self) -> list[Call]:
+        with contextlib.suppress(BlockingIOError):
+            self.bell.recv(1 << 16)
+        return [self._calls.popleft() for _ in range(len(self._calls))]
+
+    def take_completions(self) -> list[PendingCompletion]:
+        pending = [self._completions.popleft() for _ in range(len(self._completions))]
+        return [completion for completion in pending if completion.is_wanted()]
+
+    def close(self) -> None:
+        self.bell.close()
+        self._bell_writer.close()
+
+
 class Api:
-    """Raises `ValueError` for a bad request, `LimitError`, and `LookupError` for an episode that is not there."""
+    """The routes. They raise `ValueError` for a bad request, `LimitError`, or `LookupError` for an unknown episode."""
 
     def __init__(self, model: str, chat: Chat, specs: Sequence[RolloutSpec], inbox: Inbox, conversations: int) -> None:
         self._model, self._chat, self._specs, self._inbox = model, chat, specs, inbox
-        self._caches: OrderedDict[tuple[int, ...], object] = OrderedDict()  # Of the latest open conversations.
+        self._caches: OrderedDict[tuple[int, ...], object] = OrderedDict()  # Of outside clients' latest conversations.
         self._conversations = conversations
 
     def models(self) -> Json:
@@ -29,51 +83,54 @@ class Api:
         return {"object": "list", "data": [model | {"max_model_len": self._specs[0].max_length}]}
 
     def drop_caches(self) -> None:
-        """For any thread."""
+        """Forget the conversations' cached keys and values. Any thread may call this."""
         self._caches = OrderedDict()
 
     def tokenize(self, body: Body) -> Json:
-        tokens, _ = self._prompt(body, self._chat.checked(read_ask(body, is_chat="messages" in body)))
+        tokens, _ = self._prompt(body, self._chat.checked(read_turn_request(body, is_chat="messages" in body)))
         return {"tokens": tokens, "count": len(tokens), "max_model_len": self._specs[0].max_length}
 
     async def complete(self, body: Body, is_chat: bool, secret: str | None) -> Json:
-        ask, choices = read_ask(body, is_chat), range(count(body, "n", MAX_CHOICES) or 1)
+        request, choices = read_turn_request(body, is_chat), range(Choices.read(body).n)
+        if secret is None and isinstance(body.get(EPISODE_FIELD), str):
+            secret, request = body[EPISODE_FIELD], replace(request, keeps_ids=True)
         if secret is None:
-            replies = await asyncio.gather(*(self._sample(body, self._chat.checked(ask), index) for index in choices))
+            request = self._chat.checked(request)
+            replies = await asyncio.gather(*(self._sample(body, request, index) for index in choices))
         else:
-            replies = await asyncio.gather(*(self._take_turn(secret, ask) for _ in choices))
+            replies = await asyncio.gather(*(self._take_turn(secret, request) for _ in choices))
         return completion_body(body, replies, self._model, self._chat.decode, is_chat)
 
-    async def _take_turn(self, secret: str, ask: Ask) -> Reply:
+    async def _take_turn(self, secret: str, request: TurnRequest) -> TurnResponse:
         future, answer = _promise()
-        self._inbox.put(Call(secret, ask, answer, lambda: not future.cancelled()))
+        self._inbox.put(Call(secret, request, answer, lambda: not future.cancelled()))
         return await future
 
-    async def _sample(self, body: Body, ask: Ask, index: int) -> Reply:
-        spec, (prompt_ids, sampled) = matching_spec(body, self._specs), self._prompt(body, ask)
+    async def _sample(self, body: Body, request: TurnRequest, index: int) -> TurnResponse:
+        spec, (prompt_ids, sampled) = matching_spec(body, self._specs), self._prompt(body, request)
         seed = secrets.randbits(63) if body.get("seed") is None else derive_seed(0, repr(body["seed"]), index)
-        spec = replace(spec, max_new_tokens=ask.max_tokens or spec.max_new_tokens)
-        request = self._chat.request(ask, prompt_ids, seed, spec, self._caches.pop(sampled, None))
+        spec = replace(spec, max_new_tokens=request.max_tokens or spec.max_new_tokens, records_routes=False)
+        generation = self._chat.engine_request(request, prompt_ids, seed, spec, self._caches.pop(sampled, None))
         future, answer = _promise()
-        self._inbox.put(Order(request, answer, lambda: not future.cancelled()))
+        self._inbox.put(PendingCompletion(generation, answer, lambda: not future.cancelled()))
         completion = await future
         if completion.cache and body.get("return_tokens_as_token_ids"):  # Otherwise the ids will not come back.
             caches = self._caches
             caches[*prompt_ids, *completion.token_ids.tolist()] = completion.cache
             while len(caches) > self._conversations:
                 caches.popitem(last=False)
-        return self._chat.reply(ask, request, completion)
+        return self._chat.reply(request, generation, completion)
 
-    def _prompt(self, body: Body, ask: Ask) -> tuple[list[int], tuple[int, ...]]:
-        """Its ids, and those at its start that the client gave."""
-        sampled, covered = sampled_prefix(body, ask.messages) if ask.messages else ([], 0)
+    def _prompt(self, body: Body, request: TurnRequest) -> tuple[list[int], tuple[int, ...]]:
+        """Return the prompt's ids, and the prefix of them that the client sent as ids."""
+        sampled, covered = sampled_prefix(body, request.messages) if request.messages else ([], 0)
         if covered:
             self._chat.require_ids(sampled, "the prefix")
-        return self._chat.prompt_ids(ask, sampled, covered), tuple(sampled)
+        return self._chat.prompt_ids(request, sampled, covered), tuple(sampled)
 
 
-def _promise() -> tuple[asyncio.Future[Any], Callable[[Any], None]]:
-    """A future of this loop, and the function by which another thread settles it."""
+def _promise() -> tuple[asyncio.Future[Any], Callable[[Any], Any]]:
+    """Return a future of this event loop, and a function with which another thread settles it."""
     loop = asyncio.get_running_loop()
     future = loop.create_future()
 
@@ -81,7 +138,4 @@ def _promise() -> tuple[asyncio.Future[Any], Callable[[Any], None]]:
         if not future.done():
             (future.set_exception if isinstance(result, Exception) else future.set_result)(result)
 
-    def answer(result: Any) -> None:
-        loop.call_soon_threadsafe(settle, result)
-
-    return future, answer
+    return future, lambda result: loop.call_soon_threadsafe(settle, result)

@@ -1,4 +1,4 @@
-"""Writing the policy's replies as OpenAI's API does, with the token ids that NeMo Gym reads."""
+"""Writes the policy's replies as OpenAI's API does, with the token ids that NeMo Gym reads."""
 
 import json
 import time
@@ -6,14 +6,14 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from pawl.components.episodes.exchange import Reply
+from pawl.components.episodes.turns import TurnResponse
 from pawl.components.serving.requests import Body
 
 Json = dict[str, Any]
 Decode = Callable[[list[int]], str]
 
 
-def completion_body(body: Body, replies: Sequence[Reply], model: str, decode: Decode, is_chat: bool) -> Json:
+def completion_body(body: Body, replies: Sequence[TurnResponse], model: str, decode: Decode, is_chat: bool) -> Json:
     def spell(token: int) -> str:
         return f"token_id:{token}" if body.get("return_tokens_as_token_ids") else decode([token])
 
@@ -24,27 +24,26 @@ def completion_body(body: Body, replies: Sequence[Reply], model: str, decode: De
         for index, reply in enumerate(replies)
     ]
     prompt, generated = replies[0].turn.prompt_ids, sum(len(reply.turn.token_ids) for reply in replies)
+    usage = {"prompt_tokens": len(prompt), "completion_tokens": generated, "total_tokens": len(prompt) + generated}
     return {
         "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
         "object": "chat.completion" if is_chat else "text_completion",
         "created": int(time.time()),
         "model": model,
         "choices": choices,
-        "usage": {
-            "prompt_tokens": len(prompt),
-            "completion_tokens": generated,
-            "total_tokens": len(prompt) + generated,
-        },
+        "usage": usage,
     } | ({"prompt_token_ids": prompt} if body.get("return_token_ids") else {})
 
 
 def as_events(whole: Json, with_usage: bool) -> Iterator[str]:
-    """A stream in which each choice comes in one piece."""
+    """Yield a finished response as server-sent events, with each choice in one chunk."""
     head = {name: whole[name] for name in ("id", "object", "created", "model")}
     if whole["object"] == "chat.completion":
         head["object"] = "chat.completion.chunk"
     chunks = [head | {"choices": [_as_delta(choice)]} for choice in whole["choices"]]
-    for chunk in chunks + [head | {"choices": [], "usage": whole["usage"]}] * with_usage:
+    if with_usage:
+        chunks.append(head | {"choices": [], "usage": whole["usage"]})
+    for chunk in chunks:
         yield f"data: {json.dumps(chunk)}\n\n"
     yield "data: [DONE]\n\n"
 
@@ -58,7 +57,7 @@ def _as_delta(choice: Json) -> Json:
     return {name: value for name, value in choice.items() if name != "message"} | {"delta": delta}
 
 
-def _chat_choice(body: Body, reply: Reply, spell: Callable[[int], str]) -> Json:
+def _chat_choice(body: Body, reply: TurnResponse, spell: Callable[[int], str]) -> Json:
     turn, message = reply.turn, dict(reply.message)
     choice: Json = {"message": message}
     if reply.calls:
@@ -77,7 +76,7 @@ def _chat_choice(body: Body, reply: Reply, spell: Callable[[int], str]) -> Json:
     return choice
 
 
-def _text_choice(body: Body, reply: Reply, spell: Callable[[int], str]) -> Json:
+def _text_choice(body: Body, reply: TurnResponse, spell: Callable[[int], str]) -> Json:
     choice: Json = {"text": reply.message["content"]}
     if body.get("logprobs") is not None:
         choice["logprobs"] = {"tokens": list(map(spell, reply.turn.token_ids)), "token_logprobs": reply.turn.logprobs}

@@ -1,8 +1,9 @@
-"""One replica's HTTP server, in a thread beside the engine's."""
+"""One replica's HTTP server, which runs in a thread beside the engine's."""
 
 import asyncio
 import hmac
 import json
+import secrets
 import socket
 import threading
 from collections.abc import Awaitable, Callable, Sequence
@@ -15,16 +16,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from pawl.components.config.episodes import EndpointSettings
+from pawl.components.config.schema import Recipe
 from pawl.components.episodes.chat import Chat
-from pawl.components.episodes.exchange import LimitError
+from pawl.components.episodes.gym_servers import PolicyAddress
+from pawl.components.episodes.turns import LimitError
 from pawl.components.errors import PawlError
-from pawl.components.recipe.episodes import EndpointSettings
-from pawl.components.recipe.schema import Recipe
-from pawl.components.rollout import RolloutSpec
-from pawl.components.serving.access import api_key, is_loopback
-from pawl.components.serving.api import Api
-from pawl.components.serving.inbox import Inbox
-from pawl.components.serving.requests import Body
+from pawl.components.records import RolloutSpec
+from pawl.components.serving.access import api_key
+from pawl.components.serving.api import Api, Inbox
+from pawl.components.serving.requests import Body, require_banned
 from pawl.components.serving.responses import Json, as_events
 
 _KEEP_ALIVE_SECONDS = 3600  # Clients reuse connections, and one that is closed just then fails a call.
@@ -33,25 +34,29 @@ _Handler = Callable[[Request], Awaitable[Response]]
 
 
 class Server:
-    """Without `rollout.endpoint` it answers only episodes, on a free port of loopback."""
+    """The policy's HTTP server. Without `rollout.endpoint` it answers only episodes, on a free port of loopback."""
 
     def __init__(self, recipe: Recipe, chat: Chat, specs: Sequence[RolloutSpec], replica: int) -> None:
         settings = recipe.rollout.endpoint
-        self._key, self._limit_mb = settings and api_key(settings), (settings or EndpointSettings()).max_request_mb
-        self._is_open, self._for_episodes = settings is not None, _listen("127.0.0.1", 0)
+        self._keys = [api_key(settings)] if settings else []
+        self._limit_mb = (settings or EndpointSettings()).max_request_mb
+        self._model, self._banned_tokens = recipe.model.name, recipe.rollout.banned_tokens
+        self._for_episodes = _listen("127.0.0.1", 0)
         sockets = [self._for_episodes, *([_listen(settings.host, settings.port + replica)] if settings else [])]
-        self.inbox = Inbox()
+        self.inbox, self._episodes = Inbox(), set[str]()
         self.api = Api(recipe.model.name, chat, specs, self.inbox, recipe.rollout.episodes.concurrency)
         handlers: dict[tuple[str, str], _Handler] = {
             ("GET", "/v1/models"): self._models,
             ("POST", "/tokenize"): self._tokenize,
             ("POST", "/v1/chat/completions"): partial(self._complete, is_chat=True),
             ("POST", "/v1/completions"): partial(self._complete, is_chat=False),
+            ("GET", "/{rest:path}"): self._unknown,
+            ("POST", "/{rest:path}"): self._unknown,
         }
         routes = [
             Route(prefix + path, partial(self._guarded, handler), methods=[method])
+            for prefix in ("/episodes/{secret}", "")
             for (method, path), handler in handlers.items()
-            for prefix in ["/episodes/{secret}", *[""] * self._is_open]
         ]
         app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
         config = uvicorn.Config(
@@ -66,8 +71,18 @@ class Server:
         self._thread = threading.Thread(target=self._server.run, args=[sockets], name="pawl-endpoint", daemon=True)
         self._thread.start()
 
-    def episode_url(self, secret: str) -> str:
+    def open_episode(self, secret: str) -> str:
+        """Admit an episode's requests, and return its base URL, which is its credential."""
+        self._episodes.add(secret)
         return f"http://127.0.0.1:{self._for_episodes.getsockname()[1]}/episodes/{secret}/v1"
+
+    def admit_gym(self) -> PolicyAddress:
+        """Return a loopback URL and a new key for the servers of NeMo Gym that this replica starts."""
+        self._keys.append(key := secrets.token_urlsafe(24))
+        return PolicyAddress(f"http://127.0.0.1:{self._for_episodes.getsockname()[1]}/v1", key, self._model)
+
+    def close_episode(self, secret: str) -> None:
+        self._episodes.discard(secret)
 
     def close(self) -> None:
         self._server.should_exit = self._server.force_exit = True
@@ -86,16 +101,18 @@ class Server:
             return _error(400, str(error))
 
     def _admit(self, request: Request) -> None:
-        _, port = request.scope["server"]
-        if "secret" in request.path_params and port == self._for_episodes.getsockname()[1]:
+        if request.path_params.get("secret") in self._episodes:
             return
-        if self._key:
-            if not hmac.compare_digest(
-                request.headers.get("authorization", "").encode(), f"Bearer {self._key}".encode()
-            ):
-                raise HTTPException(401, "The API key is missing or wrong.")
-        elif not is_loopback(request.url.hostname or "") or "origin" in request.headers:
-            raise HTTPException(403, "Without a key, this endpoint answers only programs that call it as localhost.")
+        if not self._keys:
+            raise HTTPException(401, "This episode has ended, or there is none with this URL.")
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        is_known = any(hmac.compare_digest(given.strip().encode(), key.encode()) for key in self._keys)
+        if scheme.lower() != "bearer" or not is_known:
+            raise HTTPException(401, "The API key is missing or wrong. The run and `pawl check` say where it is.")
+
+    async def _unknown(self, request: Request) -> Response:
+        routes = "/v1/chat/completions, /v1/completions, /v1/models and /tokenize"
+        raise HTTPException(404, f"There is no such route. The policy is served at {routes}.")
 
     async def _models(self, request: Request) -> Response:
         return JSONResponse(self.api.models())
@@ -105,6 +122,7 @@ class Server:
 
     async def _complete(self, request: Request, is_chat: bool) -> Response:
         body = await self._body(request)
+        require_banned(body, self._banned_tokens)
         whole = await _while_connected(request, self.api.complete(body, is_chat, request.path_params.get("secret")))
         if not body.get("stream"):
             return JSONResponse(whole)
@@ -126,6 +144,7 @@ class Server:
 
 
 async def _while_connected(request: Request, work: Awaitable[Json]) -> Json:
+    """Return the result of `work`, or cancel it if the client disconnects first."""
     working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -138,10 +157,9 @@ async def _while_connected(request: Request, work: Awaitable[Json]) -> Json:
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=_BACKLOG
-        )
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except (OSError, OverflowError) as error:
         raise PawlError(f"rollout.endpoint: cannot listen on {host}, port {port}: {error}") from None
 
@@ -152,6 +170,5 @@ def _refusal(request: Request, error: Exception) -> Response:
 
 
 def _error(status: int, message: str, code: str | None = None) -> Response:
-    return JSONResponse(
-        {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": code}}, status
-    )
+    error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
+    return JSONResponse({"error": error}, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)

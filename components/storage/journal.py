@@ -1,62 +1,54 @@
-"""The write-ahead log: each stage's output, under a name made from its inputs and settings.
+"""The journal: a write-ahead log of each stage's output, under a name made from the stage's inputs and settings.
 
-step-000003/generate-1f0c.../group-000017.safetensors    one prompt group, or one stage's notes on it
+step-000003/generate-1f0c.../group-000017.safetensors    one prompt group, or one stage's annotations of it
 step-000003/generate-1f0c.../done.json                   written last: the stage is finished
 step-000003/trained.json                                 the step's updates were applied; never changed
-ahead/generate-96-7be2.../                               from draw 96 on, for a step that has yet to take it over
+ahead/generate-96-7be2.../                               asynchronous rollouts from draw 96 on, not yet in a step
 """
 
 import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from pawl.components.core import files
+from pawl.components.core.handles import STAGES, Batch, Metrics, PackedBatch, Stage
 from pawl.components.errors import DamagedError
-from pawl.components.handles import STAGES, Batch, Metrics, PackedBatch, Progress, Stage, TrainedStep
-from pawl.components.records import Annotation, EpisodeRecord, Grade, Group, Layout, Plan, Prompt, Sample, Update
-from pawl.components.storage import files
+from pawl.components.records import Annotation, Group, Plan, Sample
+from pawl.components.storage import formats
+from pawl.components.storage.formats import FinishedEntry, Json, StepRecord, Tensors
 
-AHEAD = -1  # In place of a step.
+AHEAD = -1  # The step number of entries that were made ahead of their step.
 _DONE = "done.json"
-_SAMPLE_ARRAYS = ("token_ids", "loss_mask")
-_SAMPLE_VALUES = [field.name for field in fields(Sample) if field.name not in (*_SAMPLE_ARRAYS, "columns", "teaching")]
-_TEACHING = "teaching:"  # Before a sample's id. These arrays have a hash of their own, so that they can stay unread.
-
-
-@dataclass(frozen=True)
-class StepRecord:
-    """All that a replay needs: the groups, their split into updates, the learning rates and the data cursor."""
-
-    trained: TrainedStep
-    updates: list[Update]
 
 
 class Journal:
+    """A run's `journal/` folder. An entry is one stage's output, and is named by its path within that folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def entry(self, step: int, stage: str, *inputs: Any) -> str:
+        """Return the name of a stage's entry. `inputs` must be everything that the stage's output depends on."""
         return f"{self.step_folder(step).name}/{stage}-{files.digest_of(*inputs)[:16]}"
 
-    def finish(self, entry: str, batch: Batch, figures: Metrics | None = None) -> None:
-        """`batch` is what the stage was given. It wrote a file for each group. `figures` join the step's metrics."""
-        needs = [other for other in batch.entries if other != entry]
-        record = {"needs": needs, "groups": batch.group_ids, "figures": figures or {}}
-        files.write_record(self.folder / entry / _DONE, record)
+    def finish(self, entry: str, batch: Batch, metrics: Metrics | None = None) -> None:
+        """Mark an entry as finished, once it has a file for each group of `batch`. `metrics` join the step's."""
+        done = FinishedEntry([other for other in batch.entries if other != entry], batch.group_ids, metrics or {})
+        files.write_record(self.folder / entry / _DONE, formats.encode_finished_entry(done))
 
     def write_plan(self, packed: PackedBatch, plan: Plan) -> None:
-        record = {"needs": packed.batch.entries, "groups": (), "plan": plan}
-        files.write_record(self.folder / packed.entry / _DONE, record)
+        done = FinishedEntry(packed.batch.entries, (), plan=plan)
+        files.write_record(self.folder / packed.entry / _DONE, formats.encode_finished_entry(done))
 
-    def result(self, entry: str) -> dict[str, Any] | None:
-        """None until the stage has finished."""
-        return files.read_record(self.folder / entry / _DONE)
+    def result(self, entry: str) -> FinishedEntry | None:
+        """Return the record of a finished entry, or None if its stage has not finished."""
+        stored = files.read_record(self.folder / entry / _DONE)
+        return formats.decode_finished_entry(stored) if stored else None
 
     def steps(self) -> list[int]:
         return files.steps_in(self.folder)
@@ -68,20 +60,20 @@ class Journal:
         return sorted(f"{path.parent.name}/{path.name}" for path in self.step_folder(step).glob("[!.]*-*"))
 
     def entries_before(self, step: int, stage: Stage) -> list[str]:
-        """The step's entries that stay valid when it is run again from `stage`. Its validation does not."""
+        """Return the entries that stay valid when a step is run again from `stage`. A validation never does."""
         return [entry for entry in self.entries(step) if stage_of(entry) in STAGES[: STAGES.index(stage)]]
 
-    def faults(self, step: int) -> Iterator[tuple[Path, str]]:
-        """What cannot be trusted, and why: damaged entries, and then all that was made from them."""
+    def find_errors(self, step: int) -> Iterator[tuple[Path, str]]:
+        """Yield the path and the error of a step's damaged entries, and then of all that was computed from them."""
         needs: dict[Path, set[str]] = {}
-        sound: set[str] = set()
+        intact: set[str] = set()
         for entry in self.entries(step):
             try:
                 if done := self.result(entry):
-                    for group_id in done["groups"]:
-                        self._read(entry, group_id, with_teaching=True)
-                    sound.add(entry)
-                    needs[self.folder / entry] = set(done["needs"])
+                    for group_id in done.group_ids:
+                        self._read(entry, group_id, with_teacher_outputs=True)
+                    intact.add(entry)
+                    needs[self.folder / entry] = set(done.needs)
             except DamagedError as error:
                 yield self.folder / entry, str(error)
         try:
@@ -90,68 +82,69 @@ class Journal:
         except DamagedError as error:
             yield self.trained_file(step), str(error)
         for path, needed in needs.items():
-            if needed - sound:
-                yield path, f"{self.folder / min(needed - sound)} is missing or damaged"
+            if needed - intact:
+                yield path, f"{self.folder / min(needed - intact)} is missing or damaged"
 
     def write_group(self, entry: str, group: Group) -> None:
-        values = [{name: getattr(sample, name) for name in _SAMPLE_VALUES} for sample in group.samples]
-        arrays = {s.id: {"token_ids": s.token_ids, "loss_mask": s.loss_mask, **s.columns} for s in group.samples}
-        self._write(entry, group.id, {"prompt": group.prompt, "samples": values}, arrays)
+        self._write(entry, group.id, *formats.encode_group(group))
 
     def samples_so_far(self, entry: str, group_id: int) -> tuple[Sample, ...]:
-        """What an unfinished entry has of this group. If that is damaged, it has nothing."""
+        """Return the samples of a group that an unfinished entry already has, or none if the file is damaged."""
         try:
-            return self._read_group(Batch(AHEAD, (group_id,), (entry,)), group_id).samples
+            return formats.decode_group(*self._read(entry, group_id)).samples
         except DamagedError:
             return ()
 
     def media(self, entry: str) -> set[str]:
-        """The images that the entry's sound files refer to."""
+        """Return the hashes of the images that an entry's intact files refer to."""
         found: set[str] = set()
         for path in (self.folder / entry).glob("group-*.safetensors"):
             with contextlib.suppress(DamagedError):
-                record = self._read(entry, int(path.stem.removeprefix("group-")))[0]
-                found.update(*(x.get("media", ()) for x in (record.get("prompt", {}), *record.get("samples", ()))))
+                found |= formats.media_of(
+                    self._read(entry, int(path.stem.removeprefix("group-")), with_routes=False)[0]
+                )
         return found
 
     def take_over(self, source: str, entry: str, group_ids: Iterable[int]) -> None:
-        """Give an entry the files of one that was made ahead."""
+        """Link the groups' files from `source`, which was made ahead of its step, into `entry`."""
         for group_id in group_ids:
             self._group_file(entry, group_id).unlink(missing_ok=True)
             files.link_or_copy(self._group_file(source, group_id), self._group_file(entry, group_id))
 
     def write_annotations(self, entry: str, groups: Iterable[Group], notes: Mapping[str, Annotation]) -> None:
-        """`notes` has an annotation for the id of every sample in `groups`."""
+        """Write a file for each group. `notes` must have an annotation for the id of every sample in `groups`."""
         for group in groups:
-            own = {sample.id: notes[sample.id] for sample in group.samples}
-            values = {name: {"grade": note.grade, "weight": note.weight} for name, note in own.items()}
-            arrays = {name: note.columns for name, note in own.items()}
-            arrays |= {_TEACHING + name: note.teaching for name, note in own.items()}
-            self._write(entry, group.id, {"notes": values}, arrays)
+            self._write(entry, group.id, *formats.encode_annotations({x.id: notes[x.id] for x in group.samples}))
 
-    def read(self, batch: Batch, group_ids: Iterable[int] | None = None, with_teaching: bool = False) -> list[Group]:
-        """The batch's groups, or some of them, with every annotation applied."""
-        return [
-            self._read_group(batch, id, with_teaching) for id in (batch.group_ids if group_ids is None else group_ids)
-        ]
+    def read(
+        self,
+        batch: Batch,
+        group_ids: Iterable[int] | None = None,
+        with_teacher_outputs: bool = False,
+        with_routes: bool = True,
+    ) -> list[Group]:
+        """Return the batch's groups, or only those in `group_ids`, with every annotation applied."""
+        groups = []
+        for group_id in batch.group_ids if group_ids is None else group_ids:
+            group = formats.decode_group(*self._read(batch.entries[0], group_id, with_routes=with_routes))
+            for entry in batch.entries[1:]:
+                group = group.annotated(formats.decode_annotations(*self._read(entry, group_id, with_teacher_outputs)))
+            groups.append(group)
+        return groups
 
     def plan(self, packed: PackedBatch) -> Plan:
-        return [(Update(**update), Layout(**layout)) for update, layout in self._finished(packed.entry)["plan"]]
+        return self._finished(packed.entry).plan or []
 
-    def figures(self, batch: Batch) -> Metrics:
-        return {name: x for entry in batch.entries for name, x in self._finished(entry)["figures"].items()}
+    def metrics(self, batch: Batch) -> Metrics:
+        """Return the metrics that the batch's stages recorded when they finished."""
+        return {name: x for entry in batch.entries for name, x in self._finished(entry).metrics.items()}
 
     def record_trained(self, record: StepRecord) -> None:
-        step = record.trained.progress.step
-        files.write_record(self.trained_file(step), asdict(record.trained) | {"updates": record.updates})
+        files.write_record(self.trained_file(record.trained.progress.step), formats.encode_step(record))
 
     def trained(self, step: int) -> StepRecord | None:
-        record = files.read_record(self.trained_file(step))
-        if record is None:
-            return None
-        batch = Batch(**record["batch"] | {"entries": tuple(record["batch"]["entries"])})
-        updates = [Update(**update) for update in record["updates"]]
-        return StepRecord(TrainedStep(batch, Progress(**record["progress"]), record["metrics"]), updates)
+        stored = files.read_record(self.trained_file(step))
+        return formats.decode_step(stored) if stored else None
 
     def trained_file(self, step: int) -> Path:
         return self.step_folder(step) / "trained.json"
@@ -160,21 +153,21 @@ class Journal:
         return [step for step in self.steps() if self.trained_file(step).exists()]
 
     def reopen(self, batch: Batch) -> None:
-        """Let the batch's samples be added to, and forget all that was made from them."""
+        """Mark the batch's sampling as unfinished, and delete every entry that was computed from its samples."""
         stale = {batch.entries[0]}
-        while made := {x for x in self.entries(batch.step) if stale & set((self.result(x) or {}).get("needs", ()))}:
-            for entry in made:
+        while derived := {x for x in self.entries(batch.step) if (done := self.result(x)) and stale & set(done.needs)}:
+            for entry in derived:
                 files.remove_folder(self.folder / entry)
-            stale |= made
+            stale |= derived
         (self.folder / batch.entries[0] / _DONE).unlink()
 
     def forget_from(self, step: int, stage: Stage) -> None:
-        """So that an untrained step is run again from that stage."""
+        """Delete an untrained step's entries from `stage` on, so that those stages run again."""
         for entry in set(self.entries(step)) - set(self.entries_before(step, stage)):
             files.remove_folder(self.folder / entry)
 
     def forget_after(self, step: int) -> None:
-        """Forget what was sampled from the weights after this step. A fork may have that from its parent."""
+        """Delete all that was sampled from the weights after this step, which a fork may have from its parent."""
         self.forget_from(step, "train")
         for later in self.steps():
             if later > step:
@@ -190,60 +183,30 @@ class Journal:
             if step <= last_step:
                 files.remove_folder(self.step_folder(step))
 
-    def _finished(self, entry: str) -> dict[str, Any]:
-        done = self.result(entry)
-        if done is None:
+    def _finished(self, entry: str) -> FinishedEntry:
+        if (done := self.result(entry)) is None:
             raise DamagedError(f"{self.folder / entry} is missing")
         return done
 
-    def _read_group(self, batch: Batch, group_id: int, with_teaching: bool = False) -> Group:
-        record, arrays = self._read(batch.entries[0], group_id)
-        samples = []
-        for values in record["samples"]:
-            columns = arrays[values["id"]]
-            own = {name: columns.pop(name) for name in _SAMPLE_ARRAYS}
-            typed = {"grade": Grade(**values["grade"]), "media": tuple(values["media"]), "columns": columns}
-            typed["restarts"] = tuple(map(tuple, values["restarts"]))
-            typed["episode"] = values["episode"] and EpisodeRecord(**values["episode"])
-            samples.append(Sample(**values | own | typed))
-        for entry in batch.entries[1:]:
-            notes, arrays = self._read(entry, group_id, with_teaching)
-            for index, sample in enumerate(samples):
-                note = notes["notes"][sample.id]
-                grade = Grade(**note["grade"]) if note["grade"] else None
-                columns, teaching = arrays.get(sample.id, {}), arrays.get(_TEACHING + sample.id, {})
-                samples[index] = sample.annotated(Annotation(columns, grade, note["weight"], teaching))
-        prompt = record["prompt"] | {"token_ids": tuple(record["prompt"]["token_ids"])}
-        prompt["media"] = tuple(prompt.get("media", ()))
-        return Group(Prompt(**prompt), tuple(samples))
-
-    def _write(
-        self, entry: str, group_id: int, record: dict[str, Any], arrays: Mapping[str, Mapping[str, np.ndarray]]
-    ) -> None:
-        tensors = {f"{owner}/{name}": array for owner, named in arrays.items() for name, array in named.items()}
-        text = files.record_text(record | _digests(tensors))
+    def _write(self, entry: str, group_id: int, record: Json, tensors: Tensors) -> None:
+        text = files.record_text(record | formats.tensor_hashes(tensors))
         # `finish` syncs the folder once for all the groups.
         files.write_atomically(self._group_file(entry, group_id), save(tensors, {"record": text}), sync_folder=False)
 
     def _read(
-        self, entry: str, group_id: int, with_teaching: bool = False
-    ) -> tuple[dict[str, Any], dict[str, dict[str, np.ndarray]]]:
-        path = self._group_file(entry, group_id)
+        self, entry: str, group_id: int, with_teacher_outputs: bool = False, with_routes: bool = True
+    ) -> tuple[Json, Tensors]:
+        wanted = {formats.TEACHER_PREFIX: with_teacher_outputs, formats.ROUTES_PREFIX: with_routes}
+        path, skipped = self._group_file(entry, group_id), tuple(prefix for prefix in wanted if not wanted[prefix])
         try:
             with safe_open(path, "np") as stored:
-                keys = [key for key in list(stored.keys()) if with_teaching or not key.startswith(_TEACHING)]
-                tensors = {key: stored.get_tensor(key) for key in keys}
+                tensors = {key: stored.get_tensor(key) for key in list(stored.keys()) if not key.startswith(skipped)}
                 record = files.parse_record((stored.metadata() or {}).get("record", ""), path)
         except (FileNotFoundError, SafetensorError, TypeError):
             raise DamagedError(f"{path} is missing or damaged") from None
-        found = _digests(tensors)
-        if any(record.get(name) != found.get(name) for name in ("tensors", "teaching")[: 1 + with_teaching]):
+        if not formats.has_intact_tensors(record, tensors, skipped):
             raise DamagedError(f"{path} does not match its hash")
-        arrays: dict[str, dict[str, np.ndarray]] = {}
-        for key, tensor in tensors.items():
-            owner, _, name = key.partition("/")
-            arrays.setdefault(owner, {})[name] = tensor
-        return record, arrays
+        return record, tensors
 
     def _group_file(self, entry: str, group_id: int) -> Path:
         return self.folder / entry / f"group-{group_id:06d}.safetensors"
@@ -251,9 +214,3 @@ class Journal:
 
 def stage_of(entry: str) -> str:
     return entry.partition("/")[2].rpartition("-")[0]
-
-
-def _digests(tensors: Mapping[str, np.ndarray]) -> dict[str, str]:
-    teaching = {key: tensor for key, tensor in tensors.items() if key.startswith(_TEACHING)}
-    digests = {"tensors": files.arrays_digest({key: x for key, x in tensors.items() if key not in teaching})}
-    return digests | ({"teaching": files.arrays_digest(teaching)} if teaching else {})

@@ -1,46 +1,44 @@
-"""Finding the newest sound state in a run directory. What is damaged, or came after damage, is set aside."""
+"""Recovery of the newest intact state of a run directory. Damaged files, and what followed them, go to `damaged/`."""
 
 import shutil
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
+from pawl.components.core import files
+from pawl.components.core.handles import Progress
 from pawl.components.errors import InputError
-from pawl.components.handles import Progress
-from pawl.components.storage import files
 from pawl.components.storage.journal import AHEAD
-from pawl.components.storage.run_directory import RunDirectory
+from pawl.components.storage.run_directory import RunDirectory, SideFolder
 
 
 @dataclass(frozen=True)
-class SoundState:
-    checkpoint: Progress  # Step 0 is the base model.
-    trained: Progress  # Where the journal leads from there.
+class RecoveredState:
+    checkpoint: Progress  # The checkpoint to load. Step 0 is the base model.
+    trained: Progress  # The position that replaying the journal from that checkpoint reaches.
 
 
-def repair(directory: RunDirectory, tell: Callable[[str], None]) -> SoundState:
-    """Only while no worker is writing. It checks every file that going on would read."""
+def repair(directory: RunDirectory, notify: Callable[[str], None]) -> RecoveredState:
+    """Check every file that continuing would read, and set aside what is damaged. No worker may be writing."""
     directory.metrics.drop_torn_line()
     directory.checksums.drop_torn_line()
     directory.checkpoints.remove_unfinished()
-    aside = _Aside(directory)
+    aside = SideFolder(directory.path, directory.damaged_folder)
     finished = max(directory.metrics.last_step(), 0)
 
     def check_journal(steps: list[int]) -> None:
         for step in steps:
-            faults = list(directory.image_faults(step))
-            for path, _ in faults:  # First, so that what was made from them is found too.
+            errors = list(directory.image_errors(step))
+            for path, _ in errors:  # Move these first, so that the entries computed from them are found too.
                 aside.move(path)
-            faults += directory.journal.faults(step)
-            if faults:
+            errors += directory.journal.find_errors(step)
+            if errors:
                 part = "what was sampled ahead" if step == AHEAD else f"step {step}"
-                tell(f"The journal of {part} is damaged: {faults[0][1]}.")
-            for path, _ in faults:
+                notify(f"The journal of {part} is damaged: {errors[0][1]}.")
+            for path, _ in errors:
                 aside.move(path)
 
     check_journal([*(step for step in directory.journal.steps() if step > finished), AHEAD])
-    checkpoint = directory.checkpoints.progress(_newest_sound_checkpoint(directory, finished, aside, tell))
+    checkpoint = _newest_intact_checkpoint(directory, finished, aside, notify)
     check_journal([step for step in directory.journal.steps() if checkpoint.step < step <= finished])
 
     trained = checkpoint
@@ -49,47 +47,34 @@ def repair(directory: RunDirectory, tell: Callable[[str], None]) -> SoundState:
     if directory.last_trained_step() > trained.step:
         if max(directory.checkpoints.steps(), default=0) > trained.step:
             raise InputError(f"{directory.metrics.path} has lost the lines after step {finished}. Restore it to go on.")
-        if trained.step < (parent := directory.lineage().get("parent", {"step": 0}))["step"]:
+        if trained.step < (inherited := directory.read_lineage().inherited_steps):
             raise InputError(
-                f"The first {parent['step']} steps of this fork are its parent's, and their files are damaged or gone. "
-                "A fork cannot train them again: make a new one."
+                f"The first {inherited} steps of this fork are its parent's, and their files are damaged or gone.",
+                hint="A fork cannot train them again: make a new one.",
             )
-        tell(f"The newest sound state is step {trained.step}, so the steps after it are done again.")
+        notify(f"The newest sound state is step {trained.step}, so the steps after it are done again.")
         _rewind(directory, trained.step, aside)
     if aside.folder.exists():
-        tell(f"What cannot be used is in {aside.folder}, which you may delete.")
-    return SoundState(checkpoint, trained)
+        notify(f"The files that cannot be used are in {aside.folder}, which you may delete.")
+    return RecoveredState(checkpoint, trained)
 
 
-class _Aside:
-    def __init__(self, directory: RunDirectory) -> None:
-        self._root = directory.path
-        self.folder = directory.damaged_folder / str(time.time_ns())
-
-    def place(self, path: Path) -> Path:
-        target = self.folder / path.relative_to(self._root)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        return target
-
-    def move(self, path: Path) -> None:
-        if path.exists():
-            path.rename(self.place(path))
-
-
-def _newest_sound_checkpoint(directory: RunDirectory, finished: int, aside: _Aside, tell: Callable[[str], None]) -> int:
+def _newest_intact_checkpoint(
+    directory: RunDirectory, finished: int, aside: SideFolder, notify: Callable[[str], None]
+) -> Progress:
     for step in reversed([step for step in directory.checkpoints.steps() if step <= finished + 1]):
-        fault = directory.checkpoints.fault(step)
-        if fault is None and step > finished and not directory.journal.trained(step):
-            fault = "its step has yet to be reported, and the journal no longer has it"
-        if fault is None:
-            return step
-        tell(f"The checkpoint of step {step} cannot be used: {fault}.")
+        error = directory.checkpoints.find_error(step)
+        if error is None and step > finished and not directory.journal.trained(step):
+            error = "its step has yet to be reported, and the journal no longer has it"
+        if error is None:
+            return directory.checkpoints.manifest(step).progress
+        notify(f"The checkpoint of step {step} cannot be used: {error}.")
         aside.move(directory.checkpoints.path(step))
-    return 0
+    return Progress()
 
 
-def _rewind(directory: RunDirectory, step: int, aside: _Aside) -> None:
-    """Later samples came from weights that are lost. The next step's did not, and stay."""
+def _rewind(directory: RunDirectory, step: int, aside: SideFolder) -> None:
+    """Take the run back to `step`. Only the next step's samples stay: later ones came from weights now lost."""
     journal = directory.journal
     directory.update_state(finished=None)
     for held_out in (False, True):
@@ -103,7 +88,7 @@ def _rewind(directory: RunDirectory, step: int, aside: _Aside) -> None:
         for entry in set(journal.entries(number)) - set(kept):
             aside.move(journal.folder / entry)
         aside.move(journal.trained_file(number))
-    # Last, because its extra lines are what would bring a rewind that was cut short back here.
+    # This comes last, because the extra lines are what makes the next start finish an interrupted rewind.
     if directory.metrics.path.exists():
-        shutil.copy(directory.metrics.path, aside.place(directory.metrics.path))
+        shutil.copy(directory.metrics.path, aside.target_of(directory.metrics.path))
         files.write_lines(directory.metrics.path, directory.metrics.through(step))

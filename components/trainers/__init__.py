@@ -1,1 +1,1 @@
-"""Trainers: the owners of the policy's weights and optimiser."""
+"""The trainers, which hold the weights that learn and their optimisers."""

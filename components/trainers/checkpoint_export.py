@@ -1,42 +1,34 @@
-"""A checkpoint of any layout as a Hugging Face folder, in one process that holds one layer at a time."""
+"""The export of a checkpoint of any layout as a Hugging Face folder, by one process and one layer at a time."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from torch import Tensor
-from torch.nn import Parameter
 
-from pawl.components.models.layerwise import stored_weights
 from pawl.components.trainers.model_writer import write_model
 from pawl.components.trainers.snapshot import WEIGHTS, StoredSnapshot
-from pawl.components.trainers.torch_building import Blueprint, prepare
+from pawl.components.trainers.torch_building import ModelSpec, prepare
 
 
-def export_checkpoint(blueprint: Blueprint, checkpoint: Path, folder: Path) -> None:
-    """With adapters, the model is the merged one, and they are also saved in `adapter/`."""
-    model, stored = blueprint.blank(), StoredSnapshot(checkpoint)
-    _, adapter = prepare(model, blueprint)
-    trained = {name for name, x in model.module.named_parameters() if x.requires_grad}
+def export_checkpoint(model_spec: ModelSpec, checkpoint: Path, folder: Path, only_adapter: bool = False) -> None:
+    """Write the checkpoint's model into `folder`. Adapters are merged into it, and also saved in `adapter/`.
+
+    With `only_adapter`, `folder` gets just the adapter.
+    """
+    model, stored = model_spec.blank(), StoredSnapshot(checkpoint)
+    _, adapter = prepare(model, model_spec)
     if adapter:
-        adapter.restore({name: stored.read(f"{WEIGHTS}/{name}") for name in trained})
+        from pawl.components.trainers.adapter_export import export_merged  # It imports peft, which is slow to import.
+
+        tensors = {name: stored.read(f"{WEIGHTS}/{name}") for name in adapter.trained()}
+        if not only_adapter:
+            export_merged(adapter, tensors, folder, model_spec.device)
+        adapter.save(folder if only_adapter else folder / "adapter", tensors)
+        return
+    trained = {name for name, x in model.module.named_parameters() if x.requires_grad}
 
     def as_trained(name: str, original: Tensor) -> Tensor:
-        slot = model.slots[name]
-        if adapter is None or not isinstance(blank := slot.tensor, Parameter):
-            return stored.read(f"{WEIGHTS}/{name}") if name in trained else original
-        setattr(slot.owner, slot.attribute, Parameter(original, requires_grad=False))
-        merged = adapter.merged(name)
-        setattr(slot.owner, slot.attribute, blank)
-        return merged
+        is_stored = name in trained or f"{WEIGHTS}/{name}" in stored.shapes  # Such as a router's bias, a buffer.
+        return stored.read(f"{WEIGHTS}/{name}") if is_stored else original.to(model.slots[name].tensor.dtype)
 
-    def weights() -> Iterator[tuple[str, Tensor]]:
-        new = dict(model.slots)
-        for name, original in stored_weights(model, blueprint.blank().module, blueprint.files.local_folder()):
-            del new[name]
-            yield name, as_trained(name, original)
-        for name, slot in new.items():
-            yield name, as_trained(name, slot.tensor.new_zeros(slot.tensor.shape, device="cpu"))
-
-    write_model(folder, model.module, model.weights(), weights())
-    if adapter:
-        adapter.save(folder / "adapter")
+    weights = ((name, as_trained(name, original)) for name, original in model_spec.source.stored_weights())
+    write_model(folder, model.module, model.weights(), weights)

@@ -1,9 +1,9 @@
-"""Writing a Hugging Face folder from a stream of tensors, with no more than one layer in memory."""
+"""The writer of a Hugging Face folder from a stream of tensors, which holds at most one layer in memory."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ from safetensors.torch import save
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from pawl.components.trainers.snapshot import in_buckets
+from pawl.components.models.named_weights import in_buckets
+from pawl.components.models.releases import Release
 
 FILE_BYTES = 5 << 30
 
@@ -20,10 +21,11 @@ FILE_BYTES = 5 << 30
 def write_model(
     folder: Path, module: Any, blanks: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor]], writes: bool = True
 ) -> None:
-    """`module` is the stock model in float32, which may be on the meta device.
+    """Write `tensors` into `folder` as the weights of the stock `module`, which may be on the meta device.
 
+    What the module's release holds besides them is written too.
     `blanks` have the names, shapes and types that `tensors` will have, under transformers' names in memory and with
-    tied tensors once. The tensors of a layer must come together. A rank that does not write only takes them.
+    tied tensors once. A layer's tensors must come together. A rank that does not write only consumes the stream.
     """
     if not writes:
         for _, tensor in tensors:
@@ -31,41 +33,58 @@ def write_model(
                 torch.cuda.synchronize()
         return
     module.save_pretrained(folder, state_dict={})
-    on_meta = ((name, torch.empty(x.shape, dtype=x.dtype, device="meta")) for name, x in blanks.items())
-    places = _lay_out_files(folder, list(in_buckets(_as_on_disk(module, on_meta), FILE_BYTES)))
-    for name, tensor in _as_on_disk(module, ((name, x.cpu()) for name, x in tensors)):
-        path, start = places.pop(name)
+    release = Release.of(module, set(blanks))
+    _in_float32(release.config).save_pretrained(folder)
+    planned = dict(_as_on_disk(module, release, _on_meta(blanks)))
+    unloaded = {name: x for name, x in release.unloaded.items() if name not in planned}
+    locations = _lay_out_files(folder, list(in_buckets(chain(planned.items(), _on_meta(unloaded)), FILE_BYTES)))
+    trained = _as_on_disk(module, release, ((name, x.cpu()) for name, x in tensors))
+    for name, tensor in chain(trained, ((name, x[...]) for name, x in unloaded.items())):
+        path, start = locations.pop(name)
         with path.open("r+b") as file:
             file.seek(start)
             file.write(tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    assert not places, f"{min(places)} was not written"
+    assert not locations, f"{min(locations)} was not written"
 
 
-def _as_on_disk(module: Any, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """Files name and divide some tensors otherwise than memory does, such as a layer's experts."""
+def _in_float32(config: Any) -> Any:
+    """Set the configuration's dtype to float32, since the files hold master weights whatever the compute precision."""
+    config.dtype = torch.float32
+    for part in filter(None, (getattr(config, name) for name in config.sub_configs)):
+        _in_float32(part)
+    return config
+
+
+def _on_meta(tensors: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    return ((name, torch.empty(x.shape, dtype=x.dtype, device="meta")) for name, x in tensors.items())
+
+
+def _as_on_disk(module: Any, release: Release, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Rename and split tensors as the files store them. For example, a layer's experts are fused only in memory."""
     for _, layer in groupby(tensors, lambda item: re.sub(r"(\.\d+)\..*", r"\1", item[0])):
-        yield from revert_weight_conversion(module, dict(layer)).items()
+        yield from ((release.name(name), x) for name, x in revert_weight_conversion(module, dict(layer)).items())
 
 
 def _lay_out_files(folder: Path, buckets: list[dict[str, Tensor]]) -> dict[str, tuple[Path, int]]:
-    """Write the headers, as safetensors itself writes only from memory. Returns where each tensor's bytes go."""
-    places: dict[str, tuple[Path, int]] = {}
+    """Write the headers, and return each tensor's file and offset. safetensors itself can write only from memory."""
+    locations: dict[str, tuple[Path, int]] = {}
     for number, bucket in enumerate(buckets, 1):
-        path = folder / f"model{f'-{number:05d}-of-{len(buckets):05d}' if len(buckets) > 1 else ''}.safetensors"
+        suffix = f"-{number:05d}-of-{len(buckets):05d}" if len(buckets) > 1 else ""
+        path = folder / f"model{suffix}.safetensors"
         entries: dict[str, Any] = {}
         end = 0
-        for name, x in sorted(bucket.items(), key=lambda item: -item[1].itemsize):  # So that each is aligned.
+        for name, x in sorted(bucket.items(), key=lambda item: -item[1].itemsize):  # Widest first, for alignment.
             entries[name] = {"dtype": _type_name(x.dtype), "shape": x.shape, "data_offsets": [end, end + x.nbytes]}
             end += x.nbytes
         header = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
         header += b" " * (-len(header) % 8)
         path.write_bytes(len(header).to_bytes(8, "little") + header)
-        places |= {name: (path, 8 + len(header) + entry["data_offsets"][0]) for name, entry in entries.items()}
+        locations |= {name: (path, 8 + len(header) + entry["data_offsets"][0]) for name, entry in entries.items()}
     if len(buckets) > 1:
         size = sum(x.nbytes for bucket in buckets for x in bucket.values())
-        index = {"metadata": {"total_size": size}, "weight_map": {name: x[0].name for name, x in places.items()}}
+        index = {"metadata": {"total_size": size}, "weight_map": {name: x[0].name for name, x in locations.items()}}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    return places
+    return locations
 
 
 def _type_name(dtype: torch.dtype) -> str:

@@ -1,7 +1,7 @@
-"""Pieces of tensors that one thread writes to files while another goes on training, and that any layout can read.
+"""Snapshots of tensor shards, which one thread writes while another trains, and which any layout can read.
 
-state-00003-00000.safetensors    some of rank 3's pieces
-state-00003.json                 for each of its pieces: file, key, tensor, offset, size and the tensor's shape
+state-00003-00000.safetensors    some of rank 3's shards
+state-00003.json                 for each of its shards: file, key, tensor, offset, size and the tensor's shape
 
 Weights change only in an optimiser step, so nothing is copied unless that step comes before the writing ends.
 """
@@ -9,26 +9,26 @@ Weights change only in an optimiser step, so nothing is copied unless that step 
 import math
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from pawl.components.core import files
 from pawl.components.errors import DamagedError
-from pawl.components.storage import files
+from pawl.components.models.named_weights import in_buckets
 
-WEIGHTS = "weights"  # What stands beside the roles, which hold their optimisers' state.
+WEIGHTS = "weights"  # The prefix of the weights' names. An optimiser's state has its role as the prefix.
 _FILE_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
-class Piece:
-    """`values` stand at `offset` in a tensor of `shape`. Each element must be in one piece of one rank."""
+class TensorShard:
+    """The `values` at `offset` in a tensor of `shape`. Each element must be in exactly one shard of one rank."""
 
     name: str
     values: Tensor
@@ -36,31 +36,20 @@ class Piece:
     shape: Sequence[int]
 
     @classmethod
-    def whole(cls, name: str, values: Tensor) -> "Piece":
+    def whole(cls, name: str, values: Tensor) -> "TensorShard":
         return cls(name, values, [0] * values.ndim, values.shape)
 
 
-def in_buckets(tensors: Iterable[tuple[str, Tensor]], max_bytes: int) -> Iterator[dict[str, Tensor]]:
-    """Only a lone tensor exceeds `max_bytes`."""
-    bucket: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        if bucket and size + tensor.nbytes > max_bytes:
-            yield bucket
-            bucket, size = {}, 0
-        bucket[name] = tensor
-        size += tensor.nbytes
-    if bucket:
-        yield bucket
-
-
 class Snapshot:
-    def __init__(self, pieces: Iterable[Piece] = (), rank: int = 0) -> None:
-        by_key = {f"{piece.name}@{list(piece.offset)}": piece for piece in pieces if piece.values.numel()}
-        on_host = ((key, piece.values.detach().cpu().contiguous()) for key, piece in by_key.items())
+    """One rank's shards, waiting to be written. Host tensors are not copied unless `detach` is called."""
+
+    def __init__(self, shards: Iterable[TensorShard] = (), rank: int = 0) -> None:
+        by_key = {f"{shard.name}@{list(shard.offset)}": shard for shard in shards if shard.values.numel()}
+        on_host = ((key, shard.values.detach().cpu().contiguous()) for key, shard in by_key.items())
         self._stem, self._waiting = f"state-{rank:05d}", deque(in_buckets(on_host, _FILE_BYTES))
+        described = {key: [x.name, list(x.offset), list(x.values.shape), list(x.shape)] for key, x in by_key.items()}
         self._index = {
-            f"{self._stem}-{number:05d}.safetensors": {key: _described(by_key[key]) for key in tensors}
+            f"{self._stem}-{number:05d}.safetensors": {key: described[key] for key in tensors}
             for number, tensors in enumerate(self._waiting)
         }
         self._is_detached = False
@@ -79,7 +68,7 @@ class Snapshot:
         return [folder / name for name in (*self._index, f"{self._stem}.json")]
 
     def detach(self) -> None:
-        """Call before the tensors change. It waits for the one file that is being written, and copies the rest."""
+        """Copy the tensors that are not written yet, after waiting for the current file. Call before they change."""
         if not self._is_detached:
             self._is_detached = True
             with self._queue_lock, self._writing_lock:
@@ -88,25 +77,25 @@ class Snapshot:
 
 
 class StoredSnapshot:
-    """The pieces of all ranks in one folder."""
+    """A reader of the shards that all ranks wrote into one folder."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._pieces: dict[str, list[tuple[str, str, list[int], list[int]]]] = {}
+        self._shards: dict[str, list[tuple[str, str, list[int], list[int]]]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         for index in sorted(folder.glob("state-*.json")):
             for file, described in files.parse_record(index.read_bytes(), index)["files"].items():
                 for key, (name, offset, size, shape) in described.items():
-                    self._pieces.setdefault(name, []).append((file, key, offset, size))
+                    self._shards.setdefault(name, []).append((file, key, offset, size))
                     self.shapes[name] = tuple(shape)
 
     def read(self, name: str, offset: Sequence[int] | None = None, size: Sequence[int] | None = None) -> Tensor:
-        """A copy of the whole tensor or of one box in it. Only the bytes in the box are read."""
+        """Return a copy of the whole tensor, or of one box in it. Only the bytes in the box are read."""
         if name not in self.shapes:
             raise DamagedError(f"{self._folder} lacks {name}")
         size = self.shapes[name] if size is None else size
         offset, result, found = offset or [0] * len(size), None, 0
-        for file, key, its_offset, its_size in self._pieces[name]:
+        for file, key, its_offset, its_size in self._shards[name]:
             low = [max(pair) for pair in zip(offset, its_offset, strict=True)]
             high = [min(a + m, b + n) for a, m, b, n in zip(offset, size, its_offset, its_size, strict=True)]
             if all(a < b for a, b in zip(low, high, strict=True)):
@@ -118,10 +107,6 @@ class StoredSnapshot:
         if found != math.prod(size):
             raise DamagedError(f"{self._folder} has {found} of {math.prod(size)} numbers of {name} at {list(offset)}")
         return torch.empty(size) if result is None else result
-
-
-def _described(piece: Piece) -> list[Any]:
-    return [piece.name, list(piece.offset), list(piece.values.shape), list(piece.shape)]
 
 
 def _box(low: Sequence[int], high: Sequence[int], origin: Sequence[int]) -> tuple[slice, ...]:

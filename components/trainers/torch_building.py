@@ -1,26 +1,28 @@
-"""From a recipe and a model's files to one rank of the torch trainer."""
+"""The construction of one rank of the torch trainer from a recipe and a model's files."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
+from torch.distributed.fsdp import FSDPModule
 
+from pawl.components.config.model import ModelSettings
+from pawl.components.config.parallelism import TorchSettings
+from pawl.components.core.hardware import return_freed_memory
 from pawl.components.errors import InputError
-from pawl.components.images.sight import Sight
+from pawl.components.images.inputs import ImageInputs
 from pawl.components.models.files import ModelFiles
-from pawl.components.models.hardware import return_freed_memory
 from pawl.components.models.language_model import LanguageModel
 from pawl.components.models.layerwise import load_weights
-from pawl.components.models.structure import routers_of
-from pawl.components.models.vision_model import VisionLanguageModel
-from pawl.components.recipe.parallelism import TorchSettings
-from pawl.components.recipe.schema import ModelSettings
+from pawl.components.models.model_source import ModelSource
+from pawl.components.models.precision import Unrounded, is_stored_in_bfloat16, round_parameters
+from pawl.components.models.trained_parts import choose_trained_parts, fill_quantised, finish_unsharded, open_unsharded
 from pawl.components.trainers.base import TrainerSettings
 from pawl.components.trainers.kernels import compile_layers, use_fp8, without_fp8
 from pawl.components.trainers.optimizer import check_optimizer
 from pawl.components.trainers.sharding.plan import Plan, make_plan, require_fast_path
-from pawl.components.trainers.sharding.team import ShardedTeam
+from pawl.components.trainers.sharding.rank_group import ShardedRankGroup
 from pawl.components.trainers.torch_trainer import TorchTrainer
 
 if TYPE_CHECKING:
@@ -28,95 +30,109 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
+    """The class, files and settings from which a model is built."""
+
     kind: type[LanguageModel]
     files: ModelFiles
     model: ModelSettings
     backend: TorchSettings
     device: torch.device
-    sight: Sight | None = None
+    dtype: torch.dtype = torch.float32  # The compute precision.
+    image_inputs: ImageInputs | None = None
+
+    @property
+    def source(self) -> ModelSource:
+        return ModelSource(self.kind, self.files, self.model, self.dtype)
 
     def blank(self) -> LanguageModel:
-        return self.kind.blank(self.files.local_folder(), self.model.trust_remote_code)
+        return self.source.blank()
 
 
 def build_torch_trainer(
-    blueprint: Blueprint, settings: TrainerSettings, dtype: torch.dtype, with_reference: bool, is_sharded: bool
+    model_spec: ModelSpec, settings: TrainerSettings, with_reference: bool, is_sharded: bool
 ) -> TorchTrainer:
-    team, reference = ShardedTeam(blueprint.backend, blueprint.device, dtype) if is_sharded else None, None
+    rank_group = ShardedRankGroup(model_spec.backend, model_spec.device, model_spec.dtype) if is_sharded else None
     for role, optimizer in settings.optimizers.items():
-        if team and optimizer.name != "adamw":
+        if rank_group and optimizer.name != "adamw":
             key = "train.optimizer" if role == "policy" else "algorithm.critic.optimizer"
-            check_optimizer(optimizer, key, team.sharded(torch.ones(4, 4)))
-    model, adapter = load_model(blueprint, team, value_head=len(settings.optimizers) > 1)
-    if with_reference and adapter is None:  # Built the same way, so that the divergence starts at 0.
-        reference, _ = load_model(blueprint, team)
-        reference.requires_grad_(False)
-    return TorchTrainer(model, settings, dtype, reference, adapter, team)
+            check_optimizer(optimizer, key, rank_group.sharded(torch.ones(4, 4)))
+    model, adapter, unrounded = load_model(model_spec, rank_group, value_head=len(settings.optimizers) > 1)
+    # The reference is built in the same way as the policy, so that their divergence starts at 0.
+    reference = load_model(model_spec, rank_group, is_frozen=True)[0] if with_reference and adapter is None else None
+    return TorchTrainer(model, settings, reference, adapter, rank_group, unrounded)
 
 
-def prepare(model: LanguageModel, blueprint: Blueprint) -> tuple[Plan, "Adapter | None"]:
-    """Change a stock model as the recipe asks. On a blank one, this is the check that the recipe can be met."""
-    if blueprint.backend.fp8:
-        use_fp8(model, blueprint.backend, blueprint.device)
-    plan, routers, adapter = make_plan(model, blueprint.backend), routers_of(model.module), None
-    if blueprint.model.freeze_router and not routers:
-        raise InputError(f"model.freeze_router: {blueprint.files.name} is not a mixture of experts with routers")
-    frozen = _frozen_modules(model, blueprint.model)
-    if lora := blueprint.model.lora:
-        from pawl.components.models.adapter import Adapter
-
-        adapter = Adapter(
-            model.module, replace(lora, exclude_modules=(*lora.exclude_modules, *frozen)), blueprint.files
-        )
+def prepare(model: LanguageModel, model_spec: ModelSpec) -> tuple[Plan, "Adapter | None"]:
+    """Apply the recipe's FP8, adapters and freezing to a stock model. On a blank model, this checks the recipe."""
+    if model_spec.backend.fp8:
+        use_fp8(model, model_spec.backend, model_spec.device)
+    plan = make_plan(model, model_spec.backend)
+    if adapter := choose_trained_parts(model, model_spec.source):
         if any(name.startswith(f"{experts}.") for name in adapter.layers for experts in plan.experts):
-            if blueprint.backend.expert_parallel > 1:
-                raise InputError(
-                    "train.backend.expert_parallel: divided experts cannot have adapters. "
-                    "Name the other layers in model.lora.target_modules."
-                )
+            if model_spec.backend.expert_parallel > 1:
+                key, hint = "train.backend.expert_parallel", "Name the other layers in model.lora.target_modules."
+                raise InputError("divided experts cannot have adapters", key=key, hint=hint)
             plan = replace(plan, expert_styles={})
-    for router in routers_of(model.module) if blueprint.model.freeze_router else ():
-        router.requires_grad_(False)
-    for name in frozen:
-        for parameter in model.module.get_submodule(name).parameters(recurse=False):
-            parameter.requires_grad_(False)
+        if adapter.touches_embeddings:
+            plan = replace(plan, divides_vocabulary=False)
     return plan, adapter
 
 
-def _frozen_modules(model: LanguageModel, settings: ModelSettings) -> list[str]:
-    """Those with weights of their own."""
-    if not isinstance(model, VisionLanguageModel) or settings.vision is None:
-        return []
-    owners = (name for name, part in model.module.named_modules() if list(part.parameters(recurse=False)))
-    return [name for name in owners if model.part_of(name) in settings.vision.freeze]
-
-
 def load_model(
-    blueprint: Blueprint, team: ShardedTeam | None, value_head: bool = False
-) -> tuple[LanguageModel, "Adapter | None"]:
-    folder, backend, device = blueprint.files.local_folder(), blueprint.backend, blueprint.device
-    model = (
-        blueprint.blank()
-        if team
-        else blueprint.kind.load(folder, torch.float32, device, blueprint.model.trust_remote_code)
-    )
-    model.sight = blueprint.sight
-    plan, adapter = prepare(model, blueprint)
+    model_spec: ModelSpec, rank_group: ShardedRankGroup | None, value_head: bool = False, is_frozen: bool = False
+) -> tuple[LanguageModel, "Adapter | None", Unrounded]:
+    """Load and prepare a model in the compute precision. Trained sharded weights stay in float32, as the masters."""
+    model = model_spec.blank() if rank_group else open_unsharded(model_spec.source, model_spec.device)
+    unrounded: Unrounded = {}
+    if not (rank_group or is_frozen or model_spec.model.lora):
+        unrounded = model.read_unrounded(model_spec.files.local_folder(), model_spec.model.trust_remote_code)
+    model.image_inputs = model_spec.image_inputs
+    plan, adapter = prepare(model, model_spec)
     if value_head:
         model.add_value_head()
-    if team:
-        team.shard(model, plan)
-        load_weights(model, blueprint.blank().module, folder, torch.device("cpu") if backend.cpu_offload else device)
-        return_freed_memory()
-        if adapter:
-            adapter.initialise()
-        with torch.no_grad(), without_fp8(model):
-            model.choose_path()
-            # In its first pass FSDP2 notes which weights are frozen, so that must not be one without the adapters.
-            model(lambda: model.features([np.ones(1, dtype=np.int64)]))
-        team.settle(model)
-        require_fast_path(model, backend)
-    if backend.compile:
+    if is_frozen:
+        model.requires_grad_(False)
+    if rank_group:
+        _shard_and_fill(model, model_spec, rank_group, plan, adapter, is_frozen)
+    elif adapter:
+        unrounded = finish_unsharded(model, adapter, model_spec.device)
+    else:
+        unrounded |= round_parameters(model.module, model_spec.dtype)
+    model.tune_passes()
+    if model_spec.backend.compile:
         compile_layers(model.module)
-    return model, adapter
+    return model, adapter, unrounded
+
+
+def _shard_and_fill(
+    model: LanguageModel,
+    model_spec: ModelSpec,
+    rank_group: ShardedRankGroup,
+    plan: Plan,
+    adapter: "Adapter | None",
+    is_frozen: bool,
+) -> None:
+    folder, backend = model_spec.files.local_folder(), model_spec.backend
+    if (
+        is_frozen or adapter or is_stored_in_bfloat16(folder)
+    ):  # Otherwise an export needs the frozen weights' other bits.
+        round_parameters(model.module, model_spec.dtype, only_frozen=True)
+    rank_group.shard(model, plan)
+    resting = torch.device("cpu") if backend.cpu_offload else model_spec.device
+    if adapter and adapter.quantised:
+        fill_quantised(model, model_spec.source, resting)
+    else:
+        load_weights(model, model_spec.blank().module, folder, resting)
+    return_freed_memory()
+    if adapter:
+        adapter.initialise()
+    if adapter and adapter.dropout:  # Consecutive ranks share a layer.
+        adapter.dropout.tensor_rank = rank_group.rank % backend.tensor_parallel
+        adapter.dropout.token_shards = backend.tensor_parallel if backend.sequence_parallel else 1
+    with torch.no_grad(), without_fp8(model):
+        model.choose_path()
+        # In its first pass FSDP2 notes which weights are frozen, so that must not be one without the adapters.
+        model(lambda: model.features([np.ones(1, dtype=np.int64)]))
+    cast(FSDPModule, model).reshard()  # The pass has left the weights outside the layers gathered.
+    require_fast_path(model, backend)

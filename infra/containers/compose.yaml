@@ -1,4 +1,4 @@
-# A team's Prefect and MLflow on PostgreSQL. Nothing starts until each password is set; docs/clusters.md says how.
+# Shared Prefect and MLflow servers on PostgreSQL. Nothing starts until each password is set: see docs/clusters.md.
 name: pawl
 
 services:
@@ -36,7 +36,7 @@ services:
         FROM python:3.12-slim
         RUN pip install --no-cache-dir "mlflow[auth]==3.18.2" psycopg2-binary
     restart: unless-stopped
-    # Its table of users is a file in the working folder.
+    # MLflow's table of users is a file in the working folder.
     working_dir: /data
     command: [mlflow, server, --app-name, basic-auth, --host, 0.0.0.0, --artifacts-destination, /data/artifacts]
     environment:

@@ -1,1 +1,1 @@
-"""Sending a run's figures to MLflow, TensorBoard and W&B."""
+"""Sending a run's metrics to MLflow, Prefect, TensorBoard and W&B."""

@@ -1,13 +1,13 @@
-"""What a tracker is given."""
+"""The report of one step, and the interface of the sinks that receive it."""
 
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 from uuid import UUID
 
+from pawl.components.metrics.summary import Histogram
 from pawl.components.records import Row
-from pawl.components.summary import Histogram
 
-Outcome = Literal["FINISHED", "FAILED", "KILLED"]
+RunStatus = Literal["FINISHED", "FAILED", "KILLED"]
 TABLE_COLUMNS = ("group_id", "prompt", "completion", "reward", "advantage", "finish_reason", "error")
 
 
@@ -20,13 +20,13 @@ class StepReport:
     flow_run_id: UUID | None = None
 
     def table(self) -> dict[str, list[object]]:
-        """The examples by column."""
+        """Return the examples as a table, by column."""
         columns: dict[str, list[object]] = {name: [row[name] for row in self.examples] for name in TABLE_COLUMNS}
         return {"step": [self.step] * len(self.examples), **columns}
 
 
 class Sink(Protocol):
-    """Called from one background thread. Any method may raise or hang without harm to the run."""
+    """A destination for reports, called from one background thread. A method may raise or hang without harm."""
 
     name: str
 
@@ -34,4 +34,4 @@ class Sink(Protocol):
 
     def log(self, report: StepReport) -> None: ...
 
-    def close(self, outcome: Outcome) -> None: ...
+    def close(self, outcome: RunStatus) -> None: ...

@@ -1,4 +1,4 @@
-"""Prefect: an artifact on each step's flow run, with its figures, a few samples and a link to MLflow."""
+"""The Prefect sink: an artifact on each step's flow run, with its metrics, a few samples and a link to MLflow."""
 
 import re
 from collections.abc import Callable
@@ -6,13 +6,13 @@ from collections.abc import Callable
 from prefect import get_client
 from prefect.client.schemas.actions import ArtifactCreate
 
-from pawl.infra.tracking.base import Outcome, StepReport
+from pawl.infra.tracking.base import RunStatus, StepReport
 
 _SHOWN = (
     *(f"train/{name}" for name in ("reward", "loss", "accuracy", "lr", "grad_norm", "entropy", "kl_penalty")),
     *("train/critic/loss", "train/critic/explained_var", "train/token_mult_prob_error", "train/truncation_rate"),
     *("train/kd_loss", "train/teacher_gap", "validation/kd_loss", "validation/teacher_gap"),
-    *("validation/accuracy", "validation/loss", "timing/train/total_step_time"),
+    *("validation/accuracy", "validation/reward", "validation/loss", "timing/train/total_step_time"),
 )
 _SAMPLES = 3
 _LONGEST_TEXT = 2000
@@ -34,21 +34,22 @@ class PrefectSink:
         )
         self._client.create_artifact(artifact)
 
-    def close(self, outcome: Outcome) -> None:
+    def close(self, outcome: RunStatus) -> None:
         self._client.__exit__(None, None, None)
 
 
 def step_page(report: StepReport, mlflow_link: str | None) -> str:
     parts = [f"[This run in MLflow]({mlflow_link})"] if mlflow_link else []
     rows = (f"| `{name}` | {report.metrics[name]:.6g} |" for name in _SHOWN if name in report.metrics)
-    parts.append("\n".join(["| Figure | Value |", "|---|---|", *rows]))
+    parts.append("\n".join(["| Metric | Value |", "|---|---|", *rows]))
     for row in report.examples[:_SAMPLES]:
-        parts += [f"### Reward {row['reward']:g}", _verbatim(row["prompt"]), _verbatim(row["completion"])]
+        heading = "Not graded" if row["reward"] is None or row.get("error") else f"Reward {row['reward']:g}"
+        parts += [f"### {heading}", _verbatim(row["prompt"]), _verbatim(row["completion"])]
     return "\n\n".join(parts)
 
 
 def _verbatim(text: str) -> str:
-    """A model may write anything: Markdown, HTML, or a character that PostgreSQL refuses."""
+    """Fence text as code, since a model may write Markdown, HTML, or a character that PostgreSQL refuses."""
     text = re.sub("[\0\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text[:_LONGEST_TEXT])
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}\n{text}\n{fence}"

@@ -1,4 +1,4 @@
-"""TensorBoard: metrics, histograms and rollouts, as event files."""
+"""The TensorBoard sink: metrics, histograms and rollouts, as event files."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
-from pawl.infra.tracking.base import TABLE_COLUMNS, Outcome, StepReport
+from pawl.infra.tracking.base import TABLE_COLUMNS, RunStatus, StepReport
 
 
 class TensorBoardSink:
@@ -30,5 +30,5 @@ class TensorBoardSink:
             self._writer.add_text("rollouts", "\n".join(f"    {row}" for row in rows), report.step)
         self._writer.flush()
 
-    def close(self, outcome: Outcome) -> None:
+    def close(self, outcome: RunStatus) -> None:
         self._writer.close()

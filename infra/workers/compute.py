@@ -1,4 +1,4 @@
-"""Preparing a worker process to run a model."""
+"""Prepares a worker process to run a model and to join a torch process group."""
 
 import os
 
@@ -6,24 +6,19 @@ import torch
 import torch.distributed as dist
 from transformers.utils import logging as transformers_logging
 
-from pawl.components.models.hardware import keep_freed_memory
-from pawl.infra.workers import meeting
+from pawl.components.core.hardware import prepare_device
+from pawl.infra.workers import rendezvous
 from pawl.infra.workers.setup import WorkerSetup
 
 LOADING_ADVICE = "Use a smaller model or a larger device, or give the engine its own with resources.colocate=false."
 
 
 def prepare_process(setup: WorkerSetup) -> torch.device:
-    """Returns the worker's device. Ray shows each worker only its own GPU."""
+    """Set up torch and return the worker's device. Ray shows each worker only its own GPU."""
     transformers_logging.disable_progress_bar()
     torch.set_num_threads(setup.threads)
-    if setup.on_gpu:
-        return torch.device("cuda", 0)
-    keep_freed_memory()
-    # A continued run must repeat an unbroken one, and some CPU kernels add in thread order unless told not to.
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    return torch.device("cpu")
+    prepare_device(device := torch.device("cuda", 0) if setup.on_gpu else torch.device("cpu"))
+    return device
 
 
 def join_ranks(setup: WorkerSetup, rank: int, size: int) -> None:
@@ -32,14 +27,14 @@ def join_ranks(setup: WorkerSetup, rank: int, size: int) -> None:
 
 
 def open_store(setup: WorkerSetup, name: str, rank: int, size: int) -> dist.Store:
-    """On one node the ranks meet through a file and talk over loopback. On several they use their nodes' addresses."""
-    address = "127.0.0.1" if setup.single_node else meeting.own_address()
-    if interface := meeting.interface_of(address):  # Left alone, gloo takes whatever the host's name resolves to.
+    """Open a process group's store: a file and loopback on one node, and TCP on the nodes' addresses on several."""
+    address = "127.0.0.1" if setup.single_node else rendezvous.node_address()
+    if interface := rendezvous.interface_of(address):  # By default gloo uses whatever the host name resolves to.
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, interface)
     if size == 1:
         return dist.HashStore()
     if setup.single_node:
         return dist.FileStore(str(setup.directory / f".ranks-{name}"), size)
-    host, port, listening = meeting.place()
+    host, port, listening = rendezvous.endpoint()
     return dist.TCPStore(host, port, size, rank == 0, dist.default_pg_timeout, master_listen_fd=listening)

@@ -1,85 +1,92 @@
-"""One grader, which also does the other work on samples that needs no model."""
+"""The worker that grades samples. It also summarises and filters batches, which needs no model."""
 
 import contextlib
 import threading
 from functools import partial
 
-from pawl.components.environments.failures import Outcome, outcomes_of
-from pawl.components.environments.grader import Grader
-from pawl.components.handles import Batch
-from pawl.components.recipe.algorithms import CriticFreeSettings
-from pawl.components.recipe.data_rules import needs_gpu_graders, ungraded_datasets
-from pawl.components.selection import has_signal, selection_figures
-from pawl.components.storage.files import write_lines
-from pawl.components.summary import (
+from pawl.components.config.derived import environments, needs_gpu_graders, ungraded_datasets
+from pawl.components.core.files import write_lines
+from pawl.components.core.handles import Batch
+from pawl.components.metrics.sample_scores import correct_components
+from pawl.components.metrics.summary import (
     Summary,
-    age_figures,
+    age_metrics,
+    has_signal,
     rollout_row,
+    selection_metrics,
     summarise_training,
     summarise_validation,
+    validation_rows,
     with_rewards_of_graded,
 )
+from pawl.components.models.files import load_tokenizer
+from pawl.components.rewards.failures import GradingCounts, is_settled_otherwise, outcomes_of
+from pawl.components.rewards.grader import Grader
 from pawl.infra.workers.setup import WorkerSetup
 
 
 class GraderWorker:
     def __init__(self, rank: int, size: int, setup: WorkerSetup) -> None:
-        self._share = slice(rank, None, size)
-        self._recipe = setup.recipe
-        self._directory = setup.run_directory()
-        self._reward_code = setup.reward_code
+        self._shard = slice(rank, None, size)
+        self._recipe, self._reward_code, self._directory = setup.recipe, setup.reward_code, setup.run_directory()
+        self._journal = self._directory.journal
+        self._tokenizer = load_tokenizer(setup.model.tokenizer_files, setup.recipe.model)
         self._idle = [self._new_grader()]
-        # Batches that are graded at once have processes of their own, but take turns on one reward model.
+        # Concurrent batches each get their own grading processes, but take turns on a reward model.
         self._turn = threading.Lock() if needs_gpu_graders(setup.recipe) else contextlib.nullcontext()
 
-    def score(self, entry: str, batch: Batch) -> list[Outcome]:
-        groups = self._directory.journal.read(batch, batch.group_ids[self._share])
+    def score(self, entry: str, batch: Batch) -> list[GradingCounts]:
+        groups = self._journal.read(batch, batch.group_ids[self._shard], with_routes=False)
         with self._turn:
-            grader = self._take_grader()
+            try:
+                grader = self._idle.pop()
+            except IndexError:
+                grader = self._new_grader()
             try:
                 notes = grader.annotate(groups)
             finally:
                 self._idle.append(grader)
-        self._directory.journal.write_annotations(entry, groups, notes)
+        self._journal.write_annotations(entry, groups, notes)
         return outcomes_of(groups, notes)
 
+    def has_other_rule(self, batch: Batch) -> bool:
+        """Return whether the batch's failed gradings were handled by a different `on_error` rule than the recipe's."""
+        settings, groups = environments(self._recipe), self._journal.read(batch, with_routes=False)
+        return any(is_settled_otherwise(group, settings[group.prompt.source].on_error) for group in groups)
+
     def summarise(self, batch: Batch, held_out: bool) -> Summary:
-        """Also writes the batch's file of rollouts."""
-        groups = self._directory.journal.read(batch)
-        rows = (rollout_row(group, sample) for group in groups for sample in group.samples)
+        """Write the batch's rollouts file, and return its metrics, histograms and examples."""
+        groups = self._journal.read(batch, with_routes=False)
+        recipe, correct = self._recipe, correct_components(self._recipe)
+        if held_out:
+            rows = validation_rows(groups, correct, ungraded_datasets(recipe))
+        else:
+            rows = [rollout_row(group, sample) for group in groups for sample in group.samples]
         write_lines(self._directory.rollouts_file(batch.step, held_out), rows)
         self._directory.checksums.record([self._directory.rollouts_file(batch.step, held_out)])
-        recipe = self._recipe
+        of_validation = partial(summarise_validation, correct=correct)
         of_training = partial(summarise_training, num_examples=recipe.logging.sample_rollouts)
-        summary = with_rewards_of_graded(
-            summarise_validation if held_out else of_training, groups, ungraded_datasets(recipe)
-        )
+        summary = with_rewards_of_graded(of_validation if held_out else of_training, groups, ungraded_datasets(recipe))
         if recipe.rollout.max_age and recipe.mode == "train" and not held_out:
-            summary.metrics.update(age_figures(groups, batch.step))
+            summary.metrics.update(age_metrics(groups, batch.step))
         return summary
 
-    def with_signal(self, batch: Batch) -> list[int]:
-        """The ids of the groups that dynamic sampling may keep."""
-        algorithm = self._recipe.algorithm
-        per_component = isinstance(algorithm, CriticFreeSettings) and algorithm.advantage.per_component
-        return [group.id for group in self._directory.journal.read(batch) if has_signal(group, per_component)]
+    def groups_with_signal(self, batch: Batch) -> list[int]:
+        """Return the ids of the groups that dynamic sampling may keep."""
+        advantage = self._recipe.group_advantage
+        per_component = bool(advantage and advantage.per_component)
+        return [group.id for group in self._journal.read(batch, with_routes=False) if has_signal(group, per_component)]
 
     def select(self, entry: str, rounds: list[Batch], group_ids: tuple[int, ...]) -> dict[str, float]:
-        """Copies these groups, with their grades, into one entry. Returns the figures of all the rounds."""
-        sampled = [group for batch in rounds for group in self._directory.journal.read(batch)]
+        """Copy the chosen groups and their grades into one entry, and return the metrics of all the rounds."""
+        sampled = [group for batch in rounds for group in self._journal.read(batch, with_routes=False)]
         wanted = set(group_ids)
-        chosen = [group for group in sampled if group.id in wanted]
-        for group in chosen:
-            self._directory.journal.write_group(entry, group)
-        return selection_figures(sampled, chosen)
-
-    def _take_grader(self) -> Grader:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return self._new_grader()
+        for batch in rounds:
+            for group_id in wanted.intersection(batch.group_ids):  # One at a time, since routes are large.
+                self._journal.write_group(entry, *self._journal.read(batch, [group_id]))
+        return selection_metrics(sampled, [group for group in sampled if group.id in wanted])
 
     def _new_grader(self) -> Grader:
-        grader = Grader(self._recipe)
+        grader = Grader(self._recipe, self._tokenizer)
         grader.require_code(self._reward_code)
         return grader

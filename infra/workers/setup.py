@@ -1,13 +1,18 @@
-"""What every worker is told at its start."""
+"""The settings that every worker is started with."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
-from pawl.components.algorithm_inputs import AlgorithmInputs
+from pawl.components.config.schema import Recipe
+from pawl.components.data.dataset import Dataset
 from pawl.components.errors import PawlError
-from pawl.components.models.files import ModelInfo
-from pawl.components.recipe.schema import Recipe
+from pawl.components.models.files import ModelInfo, load_tokenizer
+from pawl.components.runs.algorithm_inputs import AlgorithmInputs
 from pawl.components.storage.run_directory import RunDirectory
+
+# The work for which a worker keeps tensors on its device. Unless it both trains and samples, only "none" is special.
+Turn = Literal["train", "sample", "both", "none"]
 
 
 @dataclass(frozen=True)
@@ -21,10 +26,15 @@ class WorkerSetup:
     on_gpu: bool
     threads: int
     single_node: bool
-    launch_id: str = ""  # New for each start, so that ranks do not meet those of an earlier one.
-    engine_gpus: tuple[str, ...] = ()  # Of all replicas in turn, if each has several.
+    launch_id: str = ""  # New for each start of a pool, so that its ranks never join those of an earlier start.
+    engine_gpus: tuple[str, ...] = ()  # The GPU ids of all replicas in order, if each has several GPUs.
 
     def run_directory(self) -> RunDirectory:
         if not self.directory.is_dir():
             raise PawlError(f"A worker cannot see {self.directory}. On a cluster it must be on shared storage.")
         return RunDirectory(self.directory)
+
+    def attach_tokenizer(self, rows: Dataset) -> Any:
+        """Load the tokenizer into a dataset, which is sent to workers without one, and return the tokenizer."""
+        rows.renderer.tokenizer = load_tokenizer(self.model.tokenizer_files, self.recipe.model)
+        return rows.renderer.tokenizer

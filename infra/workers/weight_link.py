@@ -1,4 +1,4 @@
-"""The two ends of the way that a bucket of weights takes from the trainer's first rank to the engines."""
+"""Moves buckets of weights from trainer rank 0 to the engines: by broadcast, shared memory or files."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -14,52 +14,56 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
-from pawl.infra.workers import meeting
+from pawl.infra.workers import rendezvous
 from pawl.infra.workers.compute import open_store
 from pawl.infra.workers.setup import WorkerSetup
 
 _ALIGNMENT = 256
 
-Loan = Callable[[], dict[str, Tensor]]  # Opens the sender's memory, on the sender's device.
+SharedBucket = Callable[[], dict[str, Tensor]]  # Opens a bucket in the sender's memory, from the same device.
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """Where each tensor lies in one run of bytes."""
+    """The offset, dtype and shape of each tensor of a bucket within one flat buffer of bytes."""
 
-    places: dict[str, tuple[int, torch.dtype, torch.Size]]
+    layout: dict[str, tuple[int, torch.dtype, torch.Size]]
     size: int
     file: Path | None = None
 
     @classmethod
     def of(cls, bucket: Mapping[str, Tensor], file: Path | None) -> "Manifest":
-        places, size = {}, 0
+        layout, size = {}, 0
         for name, tensor in bucket.items():
-            places[name] = size, tensor.dtype, tensor.shape
+            layout[name] = size, tensor.dtype, tensor.shape
             size += math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT
-        return cls(places, size, file)
+        return cls(layout, size, file)
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         return {
             name: flat[start : start + shape.numel() * dtype.itemsize].view(dtype).view(shape)
-            for name, (start, dtype, shape) in self.places.items()
+            for name, (start, dtype, shape) in self.layout.items()
         }
 
 
 class WeightLink:
-    """The sender keeps a bucket until it is offered the next, which must wait until every engine has loaded it."""
+    """One end of a weight transfer. At each end, all the buckets of an update pass through one buffer.
+
+    The sender keeps a bucket until the next `offer`, which must not come before every engine has loaded the bucket.
+    """
 
     def __init__(self, setup: WorkerSetup, device: torch.device) -> None:
         self._setup, self._device = setup, device
         self._group: Any = None
         self._sending: Any = None
         self._bucket: Mapping[str, Tensor] = {}
-        self._flat: Tensor | None = None
+        self._buffer: Tensor | None = None
+        self._flat: Tensor | None = None  # The part of the buffer that holds the sender's bucket, once it is packed.
 
-    def join(self, name: str, place: str | None, rank: int, size: int) -> None:
-        """A group apart from the trainer's own, of the sender as rank 0 and the engines on other devices."""
-        if place:
-            meeting.remember(place)
+    def join(self, name: str, address: str | None, rank: int, size: int) -> None:
+        """Join a process group, separate from the trainer's, of the sender (rank 0) and engines on other devices."""
+        if address:
+            rendezvous.remember(address)
         self._group = self._sending = None
         store = open_store(self._setup, name, rank, size)
         if self._setup.on_gpu:
@@ -68,7 +72,7 @@ class WeightLink:
             self._group = dist.ProcessGroupGloo(store, rank, size, dist.default_pg_timeout)
 
     def offer(self, bucket: Mapping[str, Tensor] | None) -> Manifest | None:
-        """None follows the last bucket."""
+        """Start sending a bucket and return its manifest. Pass None after the last bucket."""
         if self._sending is not None:
             self._sending.wait()
         self._bucket, self._flat, self._sending = bucket or {}, None, None
@@ -78,6 +82,7 @@ class WeightLink:
                 earlier.unlink()
             file = self._setup.directory / f".weights-{uuid4().hex}"  # A network file system may cache an old name.
         if bucket is None:
+            self.release()
             return None
         manifest = Manifest.of(bucket, file)
         if file:
@@ -86,8 +91,8 @@ class WeightLink:
             self._sending = self._group.broadcast(self._packed(), 0)
         return manifest
 
-    def lend(self) -> Loan | None:
-        """For the engine on the sender's own device."""
+    def share_bucket(self) -> SharedBucket | None:
+        """Return a function with which an engine on the sender's device reads the offered bucket."""
         if not self._bucket:
             return None
         if self._device.type == "cuda":
@@ -98,21 +103,35 @@ class WeightLink:
         arrays = {n: (x.reshape(-1).view(torch.uint8).numpy(), x.dtype, x.shape) for n, x in self._bucket.items()}
         return partial(_from_arrays, arrays)
 
-    def receive(self, manifest: Manifest, loan: Loan | None) -> dict[str, Tensor]:
-        if loan is not None:
-            return loan()
+    def receive(self, manifest: Manifest, shared: SharedBucket | None) -> dict[str, Tensor]:
+        """Return the offered bucket's tensors, which stay valid until the next call."""
+        if shared is not None:
+            return shared()
         if manifest.file:
             return load_file(manifest.file, str(self._device))
-        flat = torch.empty(manifest.size, dtype=torch.uint8, device=self._device)
+        flat = self._reserve(manifest.size)
         self._group.broadcast(flat, 0).wait()
         return manifest.views(flat)
+
+    def release(self) -> None:
+        """Free the buffer after the last bucket. On a shared GPU, another process will need the memory."""
+        self._buffer = None
+        if self._device.type == "cuda" and self._setup.recipe.resources.colocate:
+            torch.cuda.ipc_collect()
+            torch.cuda.empty_cache()
+
+    def _reserve(self, size: int) -> Tensor:
+        if self._buffer is None or len(self._buffer) < size:
+            self._buffer = None  # Free the old buffer before allocating the new one.
+            self._buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
+        return self._buffer[:size]
 
     def _packed(self) -> Tensor:
         if self._flat is None:
             manifest = Manifest.of(self._bucket, None)
-            self._flat = torch.empty(manifest.size, dtype=torch.uint8, device=self._device)
+            self._flat = self._reserve(manifest.size)
             for name, view in manifest.views(self._flat).items():
-                view.copy_(self._bucket[name])
+                view.copy_(self._bucket[name], non_blocking=True)
         return self._flat
 
 

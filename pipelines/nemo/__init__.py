@@ -1,1 +1,1 @@
-"""Running NeMo RL's recipes. `table.py` says what becomes of each key; the core schema knows nothing of them."""
+"""Translation of NeMo RL recipes. `table.py` maps the keys, and Pawl's own schema knows nothing of them."""

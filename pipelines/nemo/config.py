@@ -1,8 +1,9 @@
-"""A NeMo RL file with its inheritance, overrides and interpolation, and a record of which keys have been read."""
+"""The reader of NeMo RL files, with their inheritance, overrides and interpolation."""
 
 import operator
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,20 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pawl.components.data.text import read_text
+from pawl.components.core.text import read_text
 from pawl.components.errors import InputError, brief
 from pawl.components.recipe.yaml_text import MAX_CHARACTERS, parse_yaml
 
 _RESOLVERS: dict[str, Any] = {"mul": operator.mul, "add": operator.add, "div": operator.truediv, "max": max}
-_FLOAT = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+")  # A number to OmegaConf, and text to PyYAML.
+_FLOAT = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+")  # OmegaConf reads this as a number, but PyYAML as text.
 _ABSENT = object()
 
 
 class Config:
-    """A value is resolved only when it is asked for, so a token in a key that nothing reads goes nowhere."""
+    """A NeMo RL config that records which keys have been read.
+
+    A value is interpolated only when it is asked for, so a token in a key that nothing reads is never exposed.
+    """
 
     def __init__(self, path: Path, overrides: Sequence[str]) -> None:
         self.path, self.read, self.last_read = path, set[str](), ""
@@ -29,14 +33,15 @@ class Config:
             OmegaConf.register_new_resolver(name, function, replace=True)
         self._raw = _inherited(path, ())
         for override in overrides:
-            _override(self._raw, override)
+            _override(self._raw, _with_usual_names(override))
+        self._raw = _mapped_texts(self._raw, _with_hub_default)
         try:
             self._tree = OmegaConf.create(self._raw)
         except OmegaConfBaseException as error:
             raise InputError(f"{path}: {error.full_key}: {_first_line(error)}") from None
 
     def peek(self, key: str, default: Any = None) -> Any:
-        """`default` stands for an absent key, and not for null."""
+        """Return a key's value without marking it as read. `default` replaces an absent key, but not a null."""
         self.last_read = key
         try:
             value = OmegaConf.select(self._tree, key, default=_ABSENT, throw_on_missing=True)
@@ -49,20 +54,44 @@ class Config:
         return default if value is _ABSENT else value
 
     def take(self, key: str, default: Any = None) -> Any:
+        """Return a key's value as `peek` does, and mark the key and everything within it as read."""
         self.read.add(key)
         return self.peek(key, default)
 
+    def take_keeping_variables(self, key: str) -> Any:
+        """Take a key for NeMo Gym, which fills in `${oc.env:...}` itself. A credential so stays out of the recipe."""
+        self.read.add(key)
+        raw = _at(self._raw, key)
+        if isinstance(raw, dict):
+            return {
+                name: self.take_keeping_variables(f"{key}.{name}") if "." not in str(name) else x
+                for name, x in raw.items()
+            }
+        if isinstance(raw, list):
+            return [self.take_keeping_variables(f"{key}.{index}") for index in range(len(raw))]
+        has_only_variables = isinstance(raw, str) and raw.count("${") == raw.count("${oc.env:")
+        return raw if has_only_variables else self.peek(key)
+
+    def is_one_of(self, key: str, values: Sequence[Any]) -> bool:
+        """Return whether a key has one of the values. The key is unused, so a broken interpolation is no error."""
+        try:
+            return self.peek(key) in values
+        except InputError:
+            return False
+
     def has(self, key: str) -> bool:
-        """Whether it is there and is not null. Nothing is resolved."""
+        """Return whether a key is present and not null, without interpolating it."""
         return _at(self._raw, key) not in (_ABSENT, None)
 
     def items(self, key: str) -> list[str]:
-        """The keys of a list's items, or that of a lone section."""
+        """Return the keys of a list's items. A single section counts as a list of one."""
         value = _at(self._raw, key)
-        return [f"{key}.{index}" for index in range(len(value))] if isinstance(value, list) else [key] * self.has(key)
+        if isinstance(value, list):
+            return [f"{key}.{index}" for index in range(len(value))]
+        return [key] if self.has(key) else []
 
     def leaves(self) -> Iterator[str]:
-        """Every key that holds a value. A list of sections counts as one with numbered keys."""
+        """Yield every key that holds a value. The sections in a list are numbered."""
 
         def walk(value: Any, key: str) -> Iterator[str]:
             if isinstance(value, dict):
@@ -75,46 +104,67 @@ class Config:
         return walk(self._raw, "")
 
     def was_read(self, key: str) -> bool:
-        names = key.split(".")
-        return any(".".join(names[:depth]) in self.read for depth in range(1, len(names) + 1))
+        return not self.read.isdisjoint(enclosing(key))
 
     def file(self, key: str, name: str) -> Path:
-        """NeMo RL runs from the root of its repository, which is one of the folders above the recipe."""
+        """Find a file in the current folder or above the recipe, since NeMo RL runs from its repository's root."""
         for folder in (Path.cwd(), *self.path.absolute().parents):
             if (folder / name).is_file():
                 return folder / name
         raise InputError(f"{self.path}: {key}: there is no file {name} here or above the recipe")
 
 
+def enclosing(key: str) -> list[str]:
+    """Return a dotted key, followed by the sections that hold it, from the nearest outwards."""
+    return [key.rsplit(".", depth)[0] for depth in range(key.count(".") + 1)]
+
+
 def _inherited(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise InputError(f"{path}: defaults: it inherits from itself")
-    own = _with_floats(parse_yaml(read_text(path, MAX_CHARACTERS), str(path)))
-    if not isinstance(own, dict):
+    content = _mapped_texts(parse_yaml(_with_usual_names(read_text(path, MAX_CHARACTERS)), str(path)), _as_float)
+    if not isinstance(content, dict):
         raise InputError(f"{path}: a recipe is a mapping of sections")
-    parents, merged = own.pop("defaults", None) or [], dict[str, Any]()
+    if isinstance(section := content.get("checkpointing"), dict) and isinstance(section.get("save"), dict):
+        section |= section.pop("save")
+    parents, merged = content.pop("defaults", None) or [], dict[str, Any]()
     for parent in parents if isinstance(parents, list) else [parents]:
         if not isinstance(parent, str) or not (path.parent / parent).is_file():
             raise InputError(f"{path}: defaults: {parent} is not a file")
         merged = _merged(merged, _inherited(path.parent / parent, (*children, path.resolve())))
-    for name, section in own.items():
+    for name, section in content.items():
         if isinstance(section, dict) and section.pop("_override_", False):
             merged.pop(name, None)
-    return _merged(merged, own)
+    return _merged(merged, content)
 
 
-def _merged(base: Any, own: Any) -> Any:
-    if not (isinstance(base, dict) and isinstance(own, dict)):
-        return own
-    return base | {name: _merged(base.get(name), value) for name, value in own.items()}
+def _merged(base: Any, update: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(update, dict)):
+        return update
+    return base | {name: _merged(base.get(name), value) for name, value in update.items()}
 
 
-def _with_floats(value: Any) -> Any:
+def _with_usual_names(text: str) -> str:
+    """Give the keys that later versions of NeMo RL have renamed the names that the tables know."""
+    return text.replace("automodel_cfg", "dtensor_cfg").replace("checkpointing.save.", "checkpointing.")
+
+
+def _mapped_texts(value: Any, function: Callable[[str], Any]) -> Any:
     if isinstance(value, dict):
-        return {name: _with_floats(item) for name, item in value.items()}
+        return {name: _mapped_texts(item, function) for name, item in value.items()}
     if isinstance(value, list):
-        return [*map(_with_floats, value)]
-    return float(value) if isinstance(value, str) and _FLOAT.fullmatch(value) else value
+        return [_mapped_texts(item, function) for item in value]
+    return function(value) if isinstance(value, str) else value
+
+
+def _as_float(text: str) -> str | float:
+    return float(text) if _FLOAT.fullmatch(text) else text
+
+
+def _with_hub_default(text: str) -> str:
+    """Let `HF_HOME` stand for the folder that Hugging Face's libraries use when it is unset."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface").expanduser()
+    return text if "HF_HOME" in os.environ else text.replace("${oc.env:HF_HOME}", str(default))
 
 
 def _at(value: Any, key: str) -> Any:
@@ -154,7 +204,7 @@ def _slot(section: Any, name: str, key: str) -> Any:
     if not isinstance(section, list):
         return name
     if not name.isdecimal() or int(name) >= len(section):
-        raise InputError(f"override {key}: {name} is not a place in a list of {len(section)}")
+        raise InputError(f"override {key}: {name} is not an index into a list of {len(section)}")
     return int(name)
 
 

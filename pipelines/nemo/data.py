@@ -1,32 +1,30 @@
-"""Datasets, their prompts and rewards, and the chat template."""
+"""Translation of NeMo RL's datasets, their prompts and rewards, and the chat template."""
 
 import re
 from typing import Any
 
-from pawl.components.data.text import read_text
+from pawl.components.core.text import read_text
 from pawl.pipelines.nemo import table
-from pawl.pipelines.nemo.draft import Draft
-from pawl.pipelines.nemo.rewards import NAMES
+from pawl.pipelines.nemo.draft import RecipeDraft
+from pawl.pipelines.nemo.environments import MATHS, reward_weights, translate_environment
 
 _PASSED_THROUGH = "{% for message in messages %}{{ message.content }}{% endfor %}"
 _ON_THE_HUB = re.compile(r"hf://datasets/([^/]+/[^/]+)/(?:([^/*]+)/)?[^/]*")
-_OF_A_DATASET = ("dataset_name", "processor", "env_name", "prompt_file", "system_prompt_file", *table.COLUMNS)
-_OWN_REWARD = "write it as a function, and add pawl.environment='{type: python, function: FILE:NAME}'"
+_DATASET_KEYS = ("dataset_name", "processor", "env_name", "prompt_file", "system_prompt_file", *table.COLUMNS)
+_UNUSED_KEYS = ("split_validation_size", "seed", "download_dir", "env_name", "prompt_file", "system_prompt_file")
 
 
-def translate_data(draft: Draft) -> int:
-    """Returns how often the held-out set repeats its rows."""
+def translate_data(draft: RecipeDraft) -> int:
+    """Translate the data and reward sections, and return how often the held-out set repeats its rows."""
     _template(draft)
     _length(draft)
-    wants_validation = any(
-        (draft.config.peek(f"{draft.section}.val_{x}") or 0) > 0 for x in ("period", "at_start", "at_end")
-    )
+    validates = any((draft.config.peek(f"{draft.section}.val_{x}") or 0) > 0 for x in ("period", "at_start", "at_end"))
     train = [_Dataset(draft, key) for key in draft.config.items("data.train")]
-    held_out = [_Dataset(draft, key) for key in draft.config.items("data.validation") if wants_validation]
-    if not wants_validation:
+    held_out = [_Dataset(draft, key) for key in draft.config.items("data.validation") if validates]
+    if not validates:
         draft.leave("the recipe never validates", "data.validation")
-    draft.leave("each dataset has its own, or does not read them", "data.dataset_name", "data.prompt_file")
-    draft.leave("each dataset has its own, or does not read them", *(f"data.default.{x}" for x in _OF_A_DATASET))
+    shadowed = "dataset_name", "prompt_file", *(f"default.{name}" for name in _DATASET_KEYS)
+    draft.leave("each dataset has its own, or does not read them", *shadowed, within="data.")
     if not train:
         draft.refuse("data.train", "it is required")
     for role, datasets in (("train", train), ("validation", held_out)):
@@ -39,22 +37,10 @@ def translate_data(draft: Draft) -> int:
         draft.set("data.validation_split", max(sizes), "data.train.split_validation_size")
         draft.differ("data.train.split_validation_size", "the held-out rows are chosen by their prompts' hashes")
     if draft.samples:
-        _reward(draft, {dataset.get("env_name") for dataset in train + held_out})
+        translate_environment(draft, {dataset.get("env_name") for dataset in train + held_out})
     for dataset in train + held_out:
-        draft.leave(
-            "they name a folder, seed a split that Pawl makes by hash, or are not for this dataset",
-            *(
-                f"{dataset.key}.{x}"
-                for x in (
-                    "split_validation_size",
-                    "seed",
-                    "download_dir",
-                    "env_name",
-                    "prompt_file",
-                    "system_prompt_file",
-                )
-            ),
-        )
+        reason = "they name a folder, seed a split that Pawl makes by hash, or are not for this dataset"
+        draft.leave(reason, *_UNUSED_KEYS, within=f"{dataset.key}.")
         if dataset in train and dataset.get("repeat", 1) != 1:
             draft.refuse(f"{dataset.key}.repeat", "raise max_num_epochs instead")
     repeats = {dataset.get("repeat", 1) for dataset in held_out}
@@ -64,20 +50,19 @@ def translate_data(draft: Draft) -> int:
 
 
 class _Dataset:
-    def __init__(self, draft: Draft, key: str) -> None:
+    def __init__(self, draft: RecipeDraft, key: str) -> None:
         self._draft, self.key = draft, key
         self.kind = str(self.get("dataset_name", "ResponseDataset")).lower()
 
     def get(self, name: str, default: Any = None) -> Any:
-        """`data.default` fills its gaps."""
-        own = f"{self.key}.{name}"
-        return (
-            self._draft.take(own)
-            if self._draft.config.has(own)
-            else self._draft.take(own, self._draft.take(f"data.default.{name}", default))
-        )
+        """Read one of the dataset's settings, falling back on `data.default`."""
+        key = f"{self.key}.{name}"
+        if self._draft.config.has(key):
+            return self._draft.take(key)
+        return self._draft.take(key, self._draft.take(f"data.default.{name}", default))
 
     def source(self) -> dict[str, Any]:
+        """Return the dataset as a Pawl data source."""
         draft = self._draft
         if self.kind not in table.DATASETS:
             known = ", ".join(table.DATASETS)
@@ -85,23 +70,21 @@ class _Dataset:
             return {}
         if self.get("processor") not in table.PROCESSORS:
             draft.refuse(f"{self.key}.processor", f"Pawl has no counterpart of {self.get('processor')}")
-        source, place = dict(table.DATASETS[self.kind]), self.get("data_path") or self.get("data_files")
+        source, path = dict(table.DATASETS[self.kind]), self.get("data_path") or self.get("data_files")
         parts = {name: value for name in ("subset", "split") if (value := self.get(name))}
         if self.kind == "clevr-cogent" and parts.get("split") in table.CLEVR_SPLITS:
             source["name"] = table.CLEVR_SPLITS[parts.pop("split")]
         if self.kind in table.WITH_IMAGES and draft.samples:
             listed = draft.config.peek(f"env.{self.get('env_name')}.reward_functions") or []
-            source["options"] = {"rewards": {reward["name"]: reward["weight"] for reward in listed}}
-        if place and (found := _ON_THE_HUB.fullmatch(str(place))):
+            source["options"] = {"rewards": reward_weights(listed)}
+        if self.kind == "mmpr-tiny":
+            source["options"] = source.get("options", {}) | {"folder": self.get("download_dir", "mmpr-tiny")}
+        if path and (found := _ON_THE_HUB.fullmatch(str(path))):
             source |= {"name": found[1], "subset": found[2]} | parts
-        elif place:  # A file has no splits.
-            source = {x: source[x] for x in source if x not in ("subset", "split")} | {"name": place}
-            source |= (
-                parts
-                if re.fullmatch(r"[\w-]+/[\w.-]+", str(place))
-                and not re.search(r"\.(jsonl?|csv|parquet|arrow)$", place)
-                else {}
-            )
+        elif path:  # A file has no subset or split, but a Hub id has.
+            source = {x: source[x] for x in source if x not in ("subset", "split")} | {"name": path}
+            if re.fullmatch(r"[\w-]+/[\w.-]+", str(path)) and not re.search(r"\.(jsonl?|csv|parquet|arrow)$", path):
+                source |= parts
         elif "name" in source:
             source |= parts
         else:
@@ -110,19 +93,17 @@ class _Dataset:
         for theirs, ours in table.COLUMNS.items():
             if (column := self.get(theirs)) and (not is_built_in or ours in source):
                 source[ours] = column
-        if self.kind == "responsedataset" and (draft.has_own_reward or draft.reads_images):
+        if self.kind == "responsedataset" and (draft.has_custom_reward or draft.reads_images):
             del source["transform"]  # The reward or the model may need the other columns.
         elif self.kind == "responsedataset":
             keys = {"input_key": source.pop("prompt_key", None), "output_key": source.pop("answer_key", None)}
             source["options"] = {name: column for name, column in keys.items() if column}
         if self.kind == "arrow_text":
-            source["options"] = {
-                "text_key": self.get("text_key", "text"),
-                "characters": self.get("characters_per_sample"),
-            }
+            text_key, characters = self.get("text_key", "text"), self.get("characters_per_sample")
+            source["options"] = {"text_key": text_key, "characters": characters}
             draft.set("data.overlong", "truncate")
-        if draft.samples and (self.get("env_name", "math") != "math" or draft.has_own_reward):
-            source.pop("answer_key", None)  # Only the maths reward is told the column.
+        if draft.samples and (self.get("env_name", "math") not in MATHS or draft.has_custom_reward):
+            source.pop("answer_key", None)  # Only the maths reward reads this column.
         for name, usual in (("tool_key", "tools"), ("system_key", "system")):
             if self.get(name, usual) != usual:
                 draft.refuse(f"{self.key}.{name}", f"Pawl reads the column {usual}")
@@ -141,14 +122,14 @@ class _Dataset:
         return {key: value for key, value in {"prompt_template": template, "system_prompt": system}.items() if value}
 
 
-def _length(draft: Draft) -> None:
+def _length(draft: RecipeDraft) -> None:
     limit, most = draft.take("data.max_input_seq_length"), draft.values.get("model.max_length")
     if limit and limit < (most or limit + 1):
         key, value = ("data.max_prompt_length", limit - 1) if draft.samples else ("model.max_length", limit)
         draft.set(key, value, "data.max_input_seq_length")
 
 
-def _template(draft: Draft) -> None:
+def _template(draft: RecipeDraft) -> None:
     name = draft.take("policy.tokenizer.name")
     if name not in (None, draft.values.get("model.name")):
         draft.set("model.tokenizer", name, "policy.tokenizer.name")
@@ -159,63 +140,9 @@ def _template(draft: Draft) -> None:
         if not has_header:
             draft.differ("data.add_generation_prompt", "the header of the assistant's turn carries no loss")
         return
-    if "{" in template and not draft.samples:  # NeMo RL adds these to what the template has written.
-        template = "{{ bos_token or '' }}" * (has_start and "bos_token" not in template) + template
+    if "{" in template and not draft.samples:  # NeMo RL adds BOS and EOS around the template's output.
+        if has_start and "bos_token" not in template:
+            template = "{{ bos_token or '' }}" + template
         if has_end and not re.search(r"eos_token|<\|\w+\|>", template):
             template += "{% if not add_generation_prompt %}{{ eos_token }}{% endif %}"
     draft.set("model.chat_template", template, "policy.tokenizer.chat_template")
-
-
-def _reward(draft: Draft, names: set[str | None]) -> None:
-    draft.copy({"ALGO.max_rollout_turns": "rollout.episodes.max_turns"})
-    name = "nemo_gym" if draft.take("env.should_use_nemo_gym") else next(iter(names), None) or "math"
-    sections = {".".join(key.split(".")[:2]) for key in draft.config.leaves() if key.startswith("env.")}
-    draft.leave("no dataset uses that environment", *sections - {f"env.{name}"})
-    if draft.has_own_reward:
-        draft.leave("pawl.environment takes their place", *sections)
-        if name == "nemo_gym":
-            draft.differ("env.nemo_gym", "tool calls are read as the model's chat template writes them, with no parser")
-    elif len(names) > 1:
-        draft.refuse(
-            "data.train", "its datasets have several environments: set them with pawl.data.train.N.environment"
-        )
-    elif name == "math":
-        verifier = draft.take("env.math.math_verify_impl", "hf_math_verify")
-        draft.set("environment", {"type": "math", "workers": draft.take("env.math.num_workers", 1)}, "env.math")
-        draft.differ("env.math", f"the final answer is found and compared by Pawl's rules, and not by {verifier}'s")
-    elif name == "reward_model":
-        scorer = {
-            key: draft.take(f"env.reward_model.{theirs}")
-            for key, theirs in (("model", "model_name"), ("precision", "precision"))
-        }
-        draft.set("environment", {"type": "reward_model"} | scorer, "env.reward_model")
-        layout = (
-            "dtensor_cfg",
-            "resources",
-            "batch_size",
-            "max_grad_norm",
-            "max_model_len",
-            "processor",
-            "reward_model_cfg.enabled",
-        )
-        draft.leave(
-            "the reward model shares the trainer's devices, and reads whole samples",
-            *(f"env.reward_model.{x}" for x in layout),
-        )
-        if draft.take("env.reward_model.tokenizer.name", scorer["model"]) != scorer["model"]:
-            draft.refuse("env.reward_model.tokenizer.name", "in Pawl a reward model has its own tokenizer")
-        if draft.take("env.reward_model.checkpoint_path"):
-            draft.refuse("env.reward_model.checkpoint_path", "export it, and name the folder in model_name")
-    elif (rewards := draft.config.peek(f"env.{name}.reward_functions")) and all(
-        x.keys() == {"name", "weight"} and x["name"] in NAMES for x in rewards
-    ):
-        draft.take(f"env.{name}.reward_functions")
-        draft.set(
-            "environment", {"type": "python", "function": "pawl.pipelines.nemo.rewards:tagged_answer"}, f"env.{name}"
-        )
-        draft.differ(f"env.{name}", "its rewards are Pawl's versions, which have not been compared with NeMo RL's")
-    elif name == "nemo_gym":
-        advice = "pawl.environment='{type: nemo_gym, agents: {NAME: URL}}' pawl.rollout.endpoint={}"
-        draft.refuse("env.nemo_gym", f"Pawl does not start Gym's servers. Start them, and add {advice}")
-    else:
-        draft.refuse(f"env.{name}", f"Pawl does not have this environment: {_OWN_REWARD}")

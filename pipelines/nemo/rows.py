@@ -1,10 +1,15 @@
-"""Transforms for those of NeMo RL's built-in datasets whose rows have none of the usual shapes."""
+"""Transforms for the built-in NeMo RL datasets whose rows have none of the shapes that Pawl reads."""
 
 import re
+import zipfile
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
-from pawl.components.data.messages import say
+from pawl.components.core import locks
 from pawl.components.records import Row
+from pawl.components.rows.messages import say
+
+MMPR_TINY = "OpenGVLab/MMPR-Tiny"
 
 
 def squad(rows: Iterable[Row]) -> Iterator[Row]:
@@ -14,7 +19,7 @@ def squad(rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def helpsteer3(rows: Iterable[Row]) -> Iterator[Row]:
-    """A preference below 0 is for the first response. A tie teaches nothing, and is left out."""
+    """Yield preference pairs, leaving out ties. A preference below 0 favours the first response."""
     for row in rows:
         if row["overall_preference"] and row["response1"] != row["response2"]:
             chosen, rejected = (row["response1"], row["response2"])[:: 1 if row["overall_preference"] < 0 else -1]
@@ -22,7 +27,7 @@ def helpsteer3(rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def running_text(rows: Iterable[Row], text_key: str = "text", characters: int | None = None) -> Iterator[Row]:
-    """Texts in a row are joined, a line apart, until they have that many characters."""
+    """Join consecutive texts with newlines until each row has at least `characters` characters."""
     texts, size = list[str](), 0
     for row in rows:
         if text := row[text_key]:
@@ -36,14 +41,40 @@ def running_text(rows: Iterable[Row], text_key: str = "text", characters: int | 
 
 
 def picture_problems(rows: Iterable[Row], rewards: dict[str, float] | None = None) -> Iterator[Row]:
-    """`rewards` are the weights that `rewards.tagged_answer` is to use."""
+    """Yield prompts with images and answers. `rewards` holds the weights for `rewards.tagged_answer`."""
     for row in rows:
         answer = re.sub("</?answer>", "", str(row.get("solution") or row["answer"])).strip()
         problem, images = row["problem"].replace("<image>", "").strip(), row.get("images") or row["image"]
         yield {"prompt": problem, "images": images, "answer": answer} | ({"rewards": rewards} if rewards else {})
 
 
+def mmpr_tiny(rows: Iterable[Row], folder: str, rewards: dict[str, float] | None = None) -> Iterator[Row]:
+    """Yield MMPR-Tiny's problems, each with its first image. The images are unpacked into `folder` if need be."""
+    root = _with_mmpr_images(Path(folder).expanduser().absolute())
+    problems = (
+        {
+            "problem": row["extra_info"]["question"],
+            "image": str(root / row["images"][0]["path"]),
+            "answer": row["reward_model"]["ground_truth"],
+        }
+        for row in rows
+    )
+    return picture_problems(problems, rewards)
+
+
+def _with_mmpr_images(root: Path) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    (parent := root / "MMPR-Tiny").mkdir(parents=True, exist_ok=True)
+    with locks.lock(parent / ".lock"):
+        if not (parent / "images").is_dir():
+            with zipfile.ZipFile(hf_hub_download(MMPR_TINY, "images.zip", repo_type="dataset")) as archive:
+                archive.extractall(parent / "partial")
+            (parent / "partial" / "images").rename(parent / "images")
+    return root
+
+
 def responses(rows: Iterable[Row], input_key: str = "input", output_key: str = "output") -> Iterator[Row]:
-    """Only these columns count, or else `messages`, whatever others Pawl would recognise."""
+    """Yield conversations from `messages` or the two named columns, ignoring others that Pawl would recognise."""
     for row in rows:
         yield {"messages": row.get("messages") or [say("user", row[input_key]), say("assistant", str(row[output_key]))]}

@@ -1,15 +1,17 @@
-"""What becomes of each of NeMo RL's keys. The other modules here work out the values that take more than one key.
+"""The tables that map NeMo RL's keys to Pawl's. Other modules here work out the values that depend on several keys.
 
-In patterns `*` stands for any text. A key that nothing here covers is refused.
+`unmapped.py` says what becomes of the keys that have no counterpart.
 """
 
 from typing import Any
 
-# Reasons for having no effect that depend on other keys too.
+from pawl.pipelines.nemo import rows
+
+# Two reasons why a key has no effect, which several modules give.
 SWITCHED_OFF = "they belong to something that is off"
 FROZEN = "a teacher is frozen, and Pawl lays it out its own way"
 
-# NeMo RL's key, with ALGO for the algorithm's section, and Pawl's.
+# Each table maps NeMo RL's key to Pawl's. ALGO stands for the algorithm's section.
 COMMON = {
     "ALGO.seed": "seed",
     "policy.model_name": "model.name",
@@ -25,6 +27,17 @@ COMMON = {
     "logger.tensorboard_enabled": "logging.tensorboard",
     "logger.wandb_enabled": "logging.wandb",
 }
+# These two map keys of `logger` to keys of `logging`. Labels only name a run, and destinations say where its data goes.
+TRACKER_LABELS = {
+    **{f"wandb.{name}": f"wandb_{name}" for name in ("name", "group", "job_type", "tags", "notes")},
+    "mlflow.run_name": "mlflow_run_name",
+}
+TRACKER_DESTINATIONS = {
+    **{f"wandb.{name}": f"wandb_{name}" for name in ("project", "entity", "mode")},
+    "mlflow.experiment_name": "experiment",
+    "mlflow.tracking_uri": "mlflow_tracking_uri",
+    "mlflow.artifact_location": "mlflow_artifact_location",
+}
 SAMPLING = {
     "ALGO.num_prompts_per_step": "rollout.prompts_per_step",
     "ALGO.num_generations_per_prompt": "rollout.samples_per_prompt",
@@ -33,6 +46,7 @@ SAMPLING = {
     "policy.generation.top_p": "rollout.top_p",
     "policy.generation.stop_token_ids": "rollout.stop_token_ids",
     "policy.generation.stop_strings": "rollout.stop_strings",
+    "policy.generation.bad_words": "rollout.banned_tokens",
     "policy.generation.colocated.enabled": "resources.colocate",
 }
 POLICY_GRADIENT = {
@@ -81,7 +95,7 @@ BY_ALGORITHM: dict[str, dict[str, str]] = {
         "loss_fn.normalize_teacher_by_vocab": "algorithm.scale_by_vocabulary",
     },
 }
-# Of those, the ones whose default in NeMo RL is not Pawl's.
+# NeMo RL's defaults for mapped keys, where they differ from Pawl's.
 DEFAULTS = {
     "ALGO.seed": 42,
     "policy.precision": "bfloat16",
@@ -89,7 +103,7 @@ DEFAULTS = {
     "dpo.reference_policy_kl_penalty": 0.05,
     "alpha": 32,
 }
-# Within `policy.dtensor_cfg` or `policy.megatron_cfg`, and within `train`.
+# These two map keys of `policy.dtensor_cfg` and `policy.megatron_cfg` to keys of `train`.
 DTENSOR = {
     "tensor_parallel_size": "backend.tensor_parallel",
     "context_parallel_size": "backend.context_parallel",
@@ -111,7 +125,7 @@ MEGATRON = {
     "distributed_data_parallel_config.overlap_grad_reduce": "backend.overlap",
     "activation_checkpointing": "activation_checkpointing",
 }
-# Within `policy.generation`, and within `rollout.engine`.
+# These two map keys of `policy.generation` to keys of `rollout.engine`.
 ENGINES = {
     "vllm": {
         "vllm_cfg.tensor_parallel_size": "tensor_parallel",
@@ -132,11 +146,18 @@ FP8_SAMPLING = {
     "vllm_cfg.num_last_layers_in_bf16": "fp8.last_layers",
     "vllm_cfg.quantization_ignored_layer_kws": "fp8.exclude_modules",
 }
-# Within `policy.generation`, what must agree with one of the policy's own keys.
+# Each of these keys of `policy.generation` must agree with a key of `policy`.
 ENGINE_COPIES = {
     "vllm": {"vllm_cfg.precision": "precision"},
     "sglang": {"sglang_cfg.dtype": "precision", "sglang_cfg.model_path": "model_name"},
     "megatron": {},
+}
+ENGINE_SECTIONS = {
+    "vllm": ("vllm_cfg", "vllm_kwargs"),
+    "sglang": ("sglang_cfg", "sglang_kwargs"),
+    "megatron": ("mcore_generation_config",),
+    "trtllm": ("trtllm_cfg", "trtllm_kwargs"),
+    "dynamo": ("dynamo_cfg",),
 }
 ENGINE_LENGTHS = {
     "vllm": ("vllm_cfg.max_model_len", "vllm_kwargs.max_model_len"),
@@ -151,10 +172,10 @@ MEGATRON_LAYERS = {
 }
 METRICS = {"val_loss": "loss", "validation-default_loss": "loss", "total_reward/mean": "accuracy"}
 
-_ROWS = "pawl.pipelines.nemo.rows"
+_ROWS = rows.__name__
 _PICTURES = f"{_ROWS}:picture_problems"
 _PROBLEM = {"split": "train", "prompt_key": "problem", "answer_key": "answer"}
-# The built-in datasets, in lower case, as Pawl's sources.
+# NeMo RL's built-in datasets, by their names in lower case, as Pawl data sources.
 DATASETS: dict[str, dict[str, Any]] = {
     "openmathinstruct-2": _PROBLEM
     | {"name": "nvidia/OpenMathInstruct-2", "split": "train_1M", "answer_key": "expected_answer"},
@@ -174,6 +195,8 @@ DATASETS: dict[str, dict[str, Any]] = {
     "tulu3preference": {"name": "allenai/llama-3.1-tulu-3-8b-preference-mixture", "split": "train"},
     "clevr-cogent": {"name": "MMInstruction/Clevr_CoGenT_TrainA_70K_Complex", "split": "train", "transform": _PICTURES},
     "geometry3k": {"name": "hiyouga/geometry3k", "split": "train", "transform": _PICTURES},
+    "mmpr-tiny": {"name": rows.MMPR_TINY, "subset": "mmpr_tiny.parquet", "transform": f"{_ROWS}:mmpr_tiny"},
+    "nemotron-cascade-2-sft-math": {"name": "nvidia/Nemotron-Cascade-2-SFT-Data", "subset": "math", "split": "train"},
     # These take their rows from `data_path` or `data_files`.
     "responsedataset": {"transform": f"{_ROWS}:responses"},
     "openai_format": {},
@@ -183,15 +206,22 @@ DATASETS: dict[str, dict[str, Any]] = {
     "arrow_text": {"transform": f"{_ROWS}:running_text"},
 }
 CLEVR_SPLITS = {"valA": "MMInstruction/Clevr_CoGenT_ValA", "valB": "MMInstruction/Clevr_CoGenT_ValB"}
-WITH_IMAGES = ("clevr-cogent", "geometry3k")
-# The ends of keys, and the part of a vision-language model that each freezes.
+WITH_IMAGES = ("clevr-cogent", "geometry3k", "mmpr-tiny")
+# The part of a vision-language model that a key with each ending freezes.
 FROZEN_PARTS = {
     "freeze_vision_tower": "tower",
     "freeze_vision_model": "tower",
     "freeze_vision_projection": "connector",
     "freeze_language_model": "language",
 }
-SPLITTABLE = ("openmathinstruct-2", "tulu3_sft_mixture", "responsedataset", "arrow_text")
+SPLITTABLE = (
+    "openmathinstruct-2",
+    "tulu3_sft_mixture",
+    "responsedataset",
+    "arrow_text",
+    "mmpr-tiny",
+    "nemotron-cascade-2-sft-math",
+)
 COLUMNS = {
     "input_key": "prompt_key",
     "chat_key": "prompt_key",
@@ -208,138 +238,3 @@ PROCESSORS = (
     "kd_data_processor",
     "vlm_hf_data_processor",
 )
-
-_OFF = (None, False, 0)
-# By reason: the keys that change the result in a way that Pawl does not have, and the values at which they do not.
-REFUSED: dict[str, dict[str, tuple[Any, ...]]] = {
-    "Pawl has no quantisation-aware training": {"*.quant_cfg": _OFF},
-    "Pawl does not train from quantised checkpoints": {"*.dequantize_base_checkpoint": _OFF},
-    "Pawl's FP8 weights are scaled by blocks of 128 x 128": {"policy.generation.vllm_cfg.is_mx": _OFF},
-    "Pawl does not calibrate a quantised KV cache": {"policy.generation.vllm_cfg.kv_cache_dtype": (None, "auto")},
-    "Pawl has no RADIO vision tower": {"*.radio_force_cpe_eval_mode": _OFF},
-    "Pawl does not train a drafter": {"policy.draft.enabled": _OFF},
-    "Pawl does not train multi-token prediction": {"policy.megatron_cfg.mtp_loss_scaling_factor": _OFF},
-    "Pawl's trainer routes tokens itself": {"policy.router_replay.enabled": _OFF},
-    "Pawl samples from the policy's own distribution": {"policy.generation.bad_words": (None, [])},
-    "Pawl has no audio or video": {"policy.tokenizer.video.*": _OFF, "*.limit_mm_per_prompt.audio": _OFF},
-    "Pawl reads a model's config as it is: edit it in a copy of the model": {
-        "*.hf_config_overrides.*": (),
-        "*.model_overrides.*": (),
-    },
-    "Pawl has no penalties of this kind: put them in the reward": {
-        "reward_penalties.penalize_*": _OFF,
-        "grpo.penalize_*": _OFF,
-        "grpo.invalid_tool_call_*": _OFF,
-        "grpo.malformed_thinking_advantage": _OFF,
-    },
-    "use grpo.use_dynamic_sampling": {"grpo.zero_variance_prompt_filtering": _OFF},
-    "Pawl does not stop at a validation figure": {"*.stop_at_validation_*": _OFF},
-    "Pawl mixes datasets by weight, with no loader of your own": {
-        "data.use_multiple_dataloader": _OFF,
-    },
-    "Pawl's adapters have no dropout, and begin at zero": {"*.dropout": _OFF, "*.lora_B_init_method": ("zero",)},
-    "Pawl averages the loss over all the tokens of an update": {
-        "*.megatron_cfg.do_not_average_loss": _OFF,
-        "*.megatron_cfg.cp_normalize": _OFF,
-        "*.megatron_cfg.scale_loss_by_dp_cp_size": _OFF,
-    },
-    "Pawl computes in float32 or bfloat16": {"*.optimizer.fp16": _OFF},
-    "Pawl's reward models are Bradley-Terry models": {
-        "*.reward_model_type": ("bradley_terry",),
-        "policy.reward_model_cfg.enabled": (True,),
-    },
-    "Pawl makes a row's messages from its own columns": {"data.add_system_prompt": _OFF},
-    "it changes what the engine samples from, and Pawl's engines hold the trainer's model as it is": {
-        **{
-            f"policy.generation.{section}.{name}": (None, "auto")
-            for section in ("vllm_kwargs", "sglang_cfg")
-            for name in (
-                *("quantization*", "kv_cache_dtype", "hf_overrides*", "json_model_override_args", "rope*", "revision"),
-                *(
-                    "*generation_config*",
-                    "logits_processors",
-                    "*lora*",
-                    "preferred_sampling_params*",
-                    "model",
-                    "tokenizer",
-                ),
-            )
-        },
-        "policy.generation.vllm_kwargs.dtype": (None, "auto"),
-        "policy.generation.vllm_cfg.logprobs_mode": (None, "processed_logprobs", "raw_logprobs"),
-    },
-    "use policy.megatron_cfg.fp8_cfg or pawl.train.backend.fp8": {"*.automodel_kwargs.*fp8*": _OFF},
-    "the routing would be faked": {"*.fake_balanced_gate": _OFF},
-}
-# The same, for what only a mixture of experts has. They are checked once the model is known.
-REFUSED_WITH_EXPERTS: dict[str, dict[str, tuple[Any, ...]]] = {
-    "Pawl does not balance the experts' load": {
-        "*.megatron_cfg.moe_router_bias_update_rate": _OFF,
-        "*.megatron_cfg.moe_aux_loss_coeff": _OFF,
-        "*.megatron_cfg.moe_router_load_balancing_type": (None, "none"),
-        "*.router_aux_loss_coef": _OFF,
-    }
-}
-# By reason: the keys that have no effect on the result, apart from rounding.
-NO_EFFECT = {
-    "they only say where and what to log": (
-        "logger.* *.debug_payload_metrics *.should_log_* *.moe_per_layer_logging *.track_moe_metrics"
-    ),
-    "Pawl keeps checkpoints in its run directory, always and in its own format": (
-        "checkpointing.checkpoint_dir checkpointing.enabled checkpointing.model_save_format "
-        "checkpointing.save_consolidated checkpointing.save_optimizer *.megatron_cfg.checkpoint.* "
-        "*.force_reconvert_from_hf *.converter_type *.override_opt_param_scheduler"
-    ),
-    "Pawl also validates at the start and the end, in batches of its own": (
-        "*.val_at_start *.val_at_end *.val_start_at *.val_batch_size *.val_micro_batch_size "
-        "grpo.num_val_generations_per_prompt"
-    ),
-    "Pawl packs microbatches its own way": (
-        "*.sequence_packing.* *.dynamic_batching.* *.train_micro_batch_size *.logprob_batch_size "
-        "*.logprob_chunk_size *.generation_batch_size *.make_sequence_length_divisible_by "
-        "*.calculate_per_token_loss"
-    ),
-    "Pawl moves data and weights its own way": (
-        "data_plane data_plane.* data.num_workers *.refit_cfg.* *.refit_transport *port_range_* "
-        "cluster.segment_size *.deduplicate_* *.calculate_advantages_on_gpu *.use_async_rollouts "
-        "*.skip_reference_policy_logprobs_calculation *.real_quant_export_cpu_offload *.use_fastokens "
-        "env.*.num_workers *.non_colocated_teachers.* policy.is_vlm"
-    ),
-    "Pawl handles failures and queues its own way": (
-        "async_rl.diagnostics async_rl.generation_* async_rl.max_* async_rl.min_groups_* "
-        "async_rl.rollout_failure.* async_rl.stall_watchdog.* *.max_generation_failures "
-        "*.drop_incomplete_targets_on_restore *.warmup_generation_lead_steps"
-    ),
-    "set variables in the job's own environment": ("*.env_vars *.env_vars.*"),
-    "they choose kernels, or trade memory for time": (
-        "*._v2 *.automodel_kwargs.backend.* *.attn_implementation *.automodel_kwargs.force_hf *.use_liger_kernel "
-        "*.use_sdpa_patching *.clear_cache_every_n_steps *.custom_parallel_plan *.moe_parallelizer.* *.use_triton "
-        "*.a2a_experimental *.lora_dtype *.dropout_position *.offload_optimizer_for_logprob "
-        "*.activation_checkpointing_enabled *_fusion *.megatron_cfg.*fused* *.attention_backend "
-        "*.clear_memory_caches_before_refit *.cuda_graph_* *.defer_fp32_logits "
-        "*.distributed_data_parallel_config.* *.empty_unused_memory_level *.fine_grained_activation_offloading "
-        "*.offload_modules *.recompute_granularity *.recompute_modules *.moe_enable_deepep *.moe_flex_* "
-        "*.moe_grouped_gemm *.moe_hybridep_* *.moe_router_dtype *.moe_shared_expert_overlap "
-        "*.moe_token_dispatcher_type *.pipeline_dtype *.use_gloo_process_groups *.optimizer.*offload* "
-        "*.optimizer.overlap_* *.use_distributed_optimizer *.kwargs.foreach *.kwargs.fused *.fp8_param"
-    ),
-    "Pawl keeps master weights and Adam's state in float32": (
-        "*.optimizer.bf16 *.optimizer.params_dtype *.use_precision_aware_optimizer *.kwargs.exp_avg_*dtype "
-        "*.kwargs.master_weights *.kwargs.store_param_remainders"
-    ),
-    FROZEN: (
-        "teacher*.dtensor_cfg.* teacher*.megatron_cfg.* teacher*.optimizer* teacher*.scheduler* teacher*.generation.* "
-        "teacher*.tokenizer.* teacher*.train_global_batch_size teacher*.max_grad_norm "
-        "teacher*.max_total_sequence_length"
-    ),
-    "Pawl loads no audio tower": ("*.freeze_audio_tower *.freeze_sound_*"),
-    "the model's own config decides this": ("*.moe_router_enable_expert_bias"),
-    "they tune the engine, which samples from the same distribution": (
-        "policy.generation.*_cfg.* policy.generation.*_kwargs.* policy.generation.mcore_generation_config.*"
-    ),
-    SWITCHED_OFF: (
-        "policy.draft.* policy.quant_* policy.disable_modelopt_layer_spec *.megatron_cfg.mtp_* *.sgd_momentum "
-        "reward_penalties.token_ids data.num_prompts_per_dataloader data.custom_dataloader on_policy_distillation "
-        "teacher"
-    ),
-}

@@ -1,9 +1,11 @@
-"""The trainer: its back end, adapters, optimisers and schedules, and the run's length."""
+"""Translation of the trainer's back end, optimisers and schedules, and of the run's length and trackers."""
 
 from typing import Any
 
+from pawl.components.errors import InputError
 from pawl.pipelines.nemo import table
-from pawl.pipelines.nemo.draft import Draft
+from pawl.pipelines.nemo.draft import RecipeDraft
+from pawl.pipelines.nemo.model import translate_model
 
 _ADAMS = ("torch.optim.AdamW", "transformer_engine.pytorch.optimizers.fused_adam.FusedAdam")
 _ARGUMENTS = {
@@ -13,23 +15,23 @@ _ARGUMENTS = {
 }
 
 
-def translate_training(draft: Draft) -> None:
+def translate_training(draft: RecipeDraft) -> None:
     draft.take("policy.dtensor_cfg.enabled")
     is_megatron = draft.is_on("policy.megatron_cfg")
-    section, backend = (
-        "policy.megatron_cfg." if is_megatron else "policy.dtensor_cfg.",
-        "megatron" if is_megatron else "torch",
-    )
-    if is_megatron and (draft.reads_images or draft.facts.suits_megatron is False):
+    section, backend = ("policy.megatron_cfg.", "megatron") if is_megatron else ("policy.dtensor_cfg.", "torch")
+    problem = "The Megatron back end reads no images" if draft.reads_images else draft.megatron_problem
+    if is_megatron and problem:
         backend = "torch"
-        draft.differ(f"{section}enabled", "Pawl's Megatron back end does not have this model, so FSDP2 trains it")
-        draft.leave("FSDP2 shards the model over all the devices", *(section + key for key in table.MEGATRON))
+        draft.differ(f"{section}enabled", f"FSDP2 trains the model ({problem})")
+        draft.leave("FSDP2 shards the model over all the devices", *table.MEGATRON, within=section)
+        draft.set("train.allow_uneven_batch", True)  # Each rank is now a data-parallel shard.
         draft.copy({"activation_checkpointing": "train.activation_checkpointing"}, section)
     else:
         draft.copy(table.MEGATRON if is_megatron else table.DTENSOR, section, "train.")
     draft.set("train.backend.type", backend)
-    _frozen_parts(draft, section)
-    _adapters(draft, section + ("peft" if is_megatron else "lora_cfg"))
+    if draft.is_on("policy.draft"):
+        draft.refuse("policy.draft", "Pawl does not train a drafter")
+    translate_model(draft, is_megatron)
     _optimiser(draft, "policy", "train.")
     if draft.algorithm == "ppo":
         _optimiser(draft, "value", "algorithm.critic.")
@@ -47,26 +49,11 @@ def translate_training(draft: Draft) -> None:
     if "algorithm.dynamic_sampling" in draft.values and epochs > 0:
         draft.differ("ALGO.max_num_epochs", "with dynamic sampling only max_num_steps ends the run")
         epochs = -1
-    for key, value, source in (("steps", steps, "steps"), ("epochs", epochs, "epochs")):
-        draft.set(f"train.{key}", value if value > 0 else None, f"ALGO.max_num_{source}")
+    for key, value in (("steps", steps), ("epochs", epochs)):
+        draft.set(f"train.{key}", value if value > 0 else None, f"ALGO.max_num_{key}")
 
 
-def _frozen_parts(draft: Draft, section: str) -> None:
-    keys = {
-        x: part
-        for x in draft.config.leaves()
-        for end, part in table.FROZEN_PARTS.items()
-        if x.startswith(section) and x.endswith(end)
-    }
-    frozen = {key: part for key, part in keys.items() if draft.config.peek(key)}
-    if draft.reads_images or "language" in frozen.values():
-        draft.config.read.update(keys)
-        draft.set("model.vision.freeze", sorted(set(frozen.values())), next(iter(frozen), ""))
-    else:
-        draft.leave("of this model Pawl loads the language part alone", *keys)
-
-
-def _microbatches(draft: Draft) -> None:
+def _microbatches(draft: RecipeDraft) -> None:
     peek = draft.config.peek
     way = next((x for x in ("sequence_packing", "dynamic_batching") if peek(f"policy.{x}.enabled")), None)
     if way:
@@ -75,41 +62,19 @@ def _microbatches(draft: Draft) -> None:
         draft.set("train.microbatch_tokens", length * draft.take("policy.train_micro_batch_size", 1))
 
 
-def _megatron_extras(draft: Draft) -> None:
-    section, has_experts = "policy.megatron_cfg.", draft.facts.has_experts
+def _megatron_extras(draft: RecipeDraft) -> None:
+    section = "policy.megatron_cfg."
     if draft.is_on(f"{section}fp8_cfg"):
         if draft.take(f"{section}fp8_cfg.fp8", "e4m3") != "e4m3":
             draft.refuse(f"{section}fp8_cfg.fp8", "Pawl's FP8 is E4M3")
         draft.copy({"fp8_cfg.fp8_recipe": "train.backend.fp8"}, section)
-    if draft.take(f"{section}freeze_moe_router") and has_experts is not False:
-        if has_experts or draft.values.get("train.backend.expert_parallel", 1) > 1:
-            draft.set("model.freeze_router", True, f"{section}freeze_moe_router")
-        else:
-            draft.undecided.append(f"{section}freeze_moe_router")
-            draft.differ(
-                f"{section}freeze_moe_router", "left out unless the model, once opened, proves to have experts"
-            )
+    # A 0 in either key switches the loss off. Unset, the layers are the model's own, and the weight is Megatron's 0.1.
+    given = {key: draft.take(key) for key in (f"{section}mtp_loss_scaling_factor", f"{section}mtp_num_layers")}
+    if 0 not in given.values() and (key := next(filter(given.get, given), None)):
+        draft.refuse(key, "Pawl does not train multi-token prediction: set it to 0")
 
 
-def _adapters(draft: Draft, section: str) -> None:
-    if not draft.is_on(section):
-        return
-    draft.set("model.lora", {})
-    draft.copy({"dim": "rank", "alpha": "alpha"}, f"{section}.", "model.lora.")
-    for key in ("target_modules", "exclude_modules"):
-        ends = [name.lstrip("*.") for name in draft.take(f"{section}.{key}", [])]
-        if any("*" in end for end in ends):
-            draft.refuse(f"{section}.{key}", "Pawl matches the ends of layers' names, so * may only stand first")
-        draft.set(
-            f"model.lora.{key}", [x for end in ends for x in table.MEGATRON_LAYERS.get(end, [end])], f"{section}.{key}"
-        )
-    if draft.take(f"{section}.match_all_linear"):
-        draft.set("model.lora.target_modules", [])
-    draft.config.read.update(f"{section}.lora_A_init{end}" for end in ("", "_method"))
-    draft.differ(section, "the adapters start as peft's do, with one for each of the model's own linear layers")
-
-
-def _optimiser(draft: Draft, model: str, ours: str) -> None:
+def _optimiser(draft: RecipeDraft, model: str, ours: str) -> None:
     if draft.config.peek(f"{model}.megatron_cfg.enabled"):
         draft.leave(table.SWITCHED_OFF, f"{model}.optimizer", f"{model}.scheduler")
         _megatron_optimiser(draft, f"{model}.megatron_cfg.", ours)
@@ -118,15 +83,9 @@ def _optimiser(draft: Draft, model: str, ours: str) -> None:
     if not draft.config.has(f"{section}.kwargs.lr"):
         draft.refuse(f"{section}.kwargs.lr", "it is required")
     if (name := draft.take(f"{section}.name", _ADAMS[0])) in _ADAMS:
-        for key, default in {
-            "lr": 1e-3,
-            "betas": [0.9, 0.999],
-            "eps": 1e-8,
-            "weight_decay": 0.01 * (name == _ADAMS[0]),
-        }.items():
-            draft.set(
-                f"{ours}optimizer.{key}", draft.take(f"{section}.kwargs.{key}", default), f"{section}.kwargs.{key}"
-            )
+        decay = 0.01 if name == _ADAMS[0] else 0.0
+        for key, default in {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": decay}.items():
+            draft.move(f"{section}.kwargs.{key}", f"{ours}optimizer.{key}", default)
     else:
         options = draft.take(f"{section}.kwargs", {})
         draft.set(f"{ours}optimizer.lr", options.pop("lr", 1e-3))
@@ -141,8 +100,10 @@ def _optimiser(draft: Draft, model: str, ours: str) -> None:
 
 
 def torch_phases(given: Any, lr: float) -> list[dict[str, Any]]:
-    """One of torch's schedulers, or a list of them with `milestones`."""
+    """Convert one torch scheduler, or a list of them with `milestones`, to the phases of a Pawl schedule."""
     entries = given if isinstance(given, list) else [given]
+    if unknown := {key for entry in entries for key in entry} - {"name", "kwargs", "milestones"}:
+        raise ValueError(f"Pawl does not know its key {min(unknown)}")
     schedulers = [entry for entry in entries if "name" in entry]
     milestones = [step for entry in entries for step in entry.get("milestones", ())]
     if schedulers and len(milestones) != len(schedulers) - 1:
@@ -163,19 +124,20 @@ def torch_phases(given: Any, lr: float) -> list[dict[str, Any]]:
 
 
 def _curve(name: str, given: dict[str, Any], lr: float) -> tuple[str, int, float, float]:
-    """Its shape, its length, and the factor at its start and after its end."""
+    """Return a torch scheduler's shape, its length, and its factor at the start and after the end."""
     if unknown := given.keys() - _ARGUMENTS.get(name, given.keys()):
         raise ValueError(f"Pawl does not translate {name}'s {min(unknown)}")
     if name == "LinearLR":
         return "linear", given.get("total_iters", 5), given.get("start_factor", 1 / 3), given.get("end_factor", 1.0)
     if name == "ConstantLR":
-        return "constant", given.get("total_iters", 5) * (given.get("factor") != 1), given.get("factor", 1 / 3), 1.0
+        factor = given.get("factor", 1 / 3)
+        return "constant", 0 if factor == 1 else given.get("total_iters", 5), factor, 1.0
     if name == "CosineAnnealingLR":
         return "cosine", given["T_max"], 1.0, given.get("eta_min", 0) / lr
     raise ValueError(f"Pawl translates LinearLR, ConstantLR and CosineAnnealingLR, and not {name}")
 
 
-def _megatron_optimiser(draft: Draft, section: str, ours: str) -> None:
+def _megatron_optimiser(draft: RecipeDraft, section: str, ours: str) -> None:
     def adam(name: str, default: float) -> float:
         return draft.take(f"{section}optimizer.{name}", default)
 
@@ -188,19 +150,45 @@ def _megatron_optimiser(draft: Draft, section: str, ours: str) -> None:
     settings = {"lr": lr, "betas": [adam("adam_beta1", 0.9), adam("adam_beta2", 0.999)], "eps": adam("adam_eps", 1e-8)}
     for key, value in (settings | {"weight_decay": decay}).items():
         draft.set(f"{ours}optimizer.{key}", value, f"{section}optimizer")
-    if decay:
-        draft.differ(f"{section}optimizer.weight_decay", "norms and biases decay too, as with torch's AdamW")
     final, growth = schedule("end_weight_decay", decay), schedule("weight_decay_incr_style", "constant")
+    if decay or (growth != "constant" and final):
+        draft.set(f"{ours}optimizer.decay_vectors", False, f"{section}optimizer")
     if growth != "constant" and final != decay:
         draft.set(f"{ours}schedule.final_weight_decay", final, f"{section}scheduler.end_weight_decay")
         draft.set(f"{ours}schedule.weight_decay_shape", growth, f"{section}scheduler.weight_decay_incr_style")
 
     warmup, first, least = schedule("lr_warmup_iters", 0), schedule("lr_warmup_init", 0.0), adam("min_lr", 0.0)
-    style, until = (
-        schedule("lr_decay_style", "constant"),
-        schedule("lr_decay_iters", draft.take(f"{section}train_iters")),
-    )
+    style = schedule("lr_decay_style", "constant")
+    until = schedule("lr_decay_iters", draft.take(f"{section}train_iters"))
     phases = [{"until": warmup, "start": first / (lr or 1), "end": 1.0}] if warmup else []
     if style != "constant":
         phases.append({"until": until, "shape": style, "start": 1.0, "end": least / (lr or 1)})
     draft.set(f"{ours}schedule.phases", phases, f"{section}scheduler")
+
+
+def translate_trackers(draft: RecipeDraft) -> None:
+    is_on = {name: bool(draft.config.peek(f"logger.{name}_enabled")) for name in ("wandb", "tensorboard", "swanlab")}
+    is_on["mlflow"] = bool(draft.take("logger.mlflow_enabled"))
+    draft.leave(table.SWITCHED_OFF, *(f"logger.{name}" for name, enabled in is_on.items() if not enabled))
+    if not is_on["mlflow"] and draft.config.has("logger.mlflow_enabled"):
+        draft.differ("logger.mlflow_enabled", "MLflow records every run, locally unless MLFLOW_TRACKING_URI is set")
+    for theirs, ours in (table.TRACKER_DESTINATIONS | table.TRACKER_LABELS).items():
+        key, enabled = f"logger.{theirs}", is_on[theirs.partition(".")[0]]
+        # NeMo RL's base recipes name an MLflow server even with MLflow off. Nothing must be sent to that address.
+        if not enabled and theirs in ("mlflow.tracking_uri", "mlflow.artifact_location"):
+            continue
+        try:
+            value = draft.take(key)
+        except InputError:
+            if enabled and theirs in table.TRACKER_DESTINATIONS:
+                raise
+            draft.differ(key, "its interpolation cannot be resolved, so it is left unset")
+            continue
+        if isinstance(value, list):
+            draft.set(f"logging.{ours}", list(map(str, value)), key)
+        elif value not in (None, ""):
+            draft.set(f"logging.{ours}", value if isinstance(value, dict) else str(value), key)
+    for name in ("wandb", "tensorboard"):
+        if is_on[name] and name in draft.facts.lacks:
+            draft.set(f"logging.{name}", False)
+            draft.differ(f"logger.{name}_enabled", f"it is off, as {name} is not installed")

@@ -1,4 +1,5 @@
 # GRPO on an agent that is written with the openai client. It needs: pip install 'pawl-rl[agents]'
+# Has been run: as shipped, on a CPU
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   precision: float32
@@ -23,4 +24,4 @@ validation:
   every: 5
 checkpoint:
   every: 5
-  keep: 1
+  keep: 2

@@ -1,10 +1,11 @@
 # GRPO with a tool: sums that are too large for the model, which it learns to pass to a calculator.
+# Has been run: as shipped, on a CPU
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   precision: float32
   max_length: 512
-  # This model's own template has no tools. For a model whose template has them, set this to null.
-  # It was never trained to call any either, so the template shows it worked examples.
+  # This model's template has no tools and the model was never trained to call any, so the template below
+  # shows it worked examples. For a model whose template supports tools, set chat_template to null.
   chat_template: |-
     {%- set examples = [("What is 46 times 83?", "46 * 83", "3818"), ("Take 257 from 914.", "914 - 257", "657")] -%}
     {%- macro turn(role, text) %}{{ "<|im_start|>" ~ role ~ "\n" ~ text ~ "<|im_end|>\n" }}{% endmacro -%}
@@ -51,4 +52,4 @@ validation:
   max_rows: 64
 checkpoint:
   every: 5
-  keep: 1
+  keep: 2

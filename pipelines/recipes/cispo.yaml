@@ -1,4 +1,5 @@
 # CISPO on generated word problems, sized for a CPU.
+# Has been run: only with a tiny model
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   precision: float32
@@ -16,8 +17,8 @@ rollout:
   max_new_tokens: 16
 train:
   steps: 20
-  batch_size: 32  # Two updates a step, so that the ratio leaves 1.
+  batch_size: 32  # This gives two updates a step. With only one, the probability ratio would always be 1.
   microbatch_tokens: 1024
   optimizer: {lr: 5.0e-6}
 checkpoint:
-  keep: 1
+  keep: 2

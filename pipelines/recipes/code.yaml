@@ -1,4 +1,5 @@
 # GRPO on small Python functions, checked by unit tests in a sandbox. It needs bubblewrap.
+# Has been run: as shipped, on a CPU
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   precision: float32
@@ -25,4 +26,4 @@ validation:
   max_rows: 64
 checkpoint:
   every: 5
-  keep: 1
+  keep: 2

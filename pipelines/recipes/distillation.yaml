@@ -1,4 +1,5 @@
 # On-policy distillation: the student answers word problems, and matches the teacher's top k. Sized for a CPU.
+# Has been run: as shipped, on a CPU
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   precision: float32
@@ -7,7 +8,7 @@ data:
   validation: word-problems
   system_prompt: Answer in one short sentence.
 environment:
-  type: math  # Only to report accuracy. With algorithm.reward_coef it also teaches.
+  type: math  # The reward only reports accuracy. Set algorithm.reward_coef to train on it too.
 algorithm:
   type: distillation
   teachers: HuggingFaceTB/SmolLM2-360M-Instruct
@@ -23,4 +24,4 @@ train:
 validation:
   every: 20
 checkpoint:
-  keep: 1
+  keep: 2

@@ -1,4 +1,5 @@
 # DPO on generated word problems: the right operation is preferred to the wrong one.
+# Has been run: as shipped, on a CPU
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   precision: float32
@@ -18,4 +19,4 @@ train:
 validation:
   max_rows: 64
 checkpoint:
-  keep: 1
+  keep: 2

@@ -1,4 +1,5 @@
 # Dr. GRPO on generated word problems, sized for a CPU.
+# Has been run: only with a tiny model
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   precision: float32
@@ -19,4 +20,4 @@ train:
   microbatch_tokens: 1024
   optimizer: {lr: 1.0e-5}
 checkpoint:
-  keep: 1
+  keep: 2

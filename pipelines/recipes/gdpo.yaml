@@ -1,4 +1,5 @@
 # GDPO on generated word problems, with one reward for being right and one for being brief.
+# Has been run: only with a tiny model
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   precision: float32
@@ -22,4 +23,4 @@ train:
   microbatch_tokens: 1024
   optimizer: {lr: 1.0e-5}
 checkpoint:
-  keep: 1
+  keep: 2

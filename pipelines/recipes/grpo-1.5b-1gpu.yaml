@@ -1,4 +1,5 @@
 # GRPO on one GPU of 80 GB. Sized by calculation (docs/scaling.md); it has not been run.
+# Has been run: never
 model:
   name: Qwen/Qwen2.5-1.5B-Instruct
   max_length: 1024

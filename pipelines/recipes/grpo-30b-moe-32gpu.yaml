@@ -1,5 +1,7 @@
 # GRPO on a mixture of experts, on 4 nodes with 8 GPUs of 80 GB. Each node holds a layer's experts while it computes.
+# It samples with vLLM (`pawl engine install vllm`), in 8 replicas of 4 GPUs.
 # Sized by calculation (docs/scaling.md); it has not been run.
+# Has been run: never
 model:
   name: Qwen/Qwen3-30B-A3B
   max_length: 4096
@@ -14,7 +16,7 @@ rollout:
   prompts_per_step: 64
   samples_per_prompt: 16
   max_new_tokens: 2048
-  engine: {max_sequences: 32, weight_bucket_mb: 1024}
+  engine: {type: vllm, tensor_parallel: 4, max_sequences: 128, weight_bucket_mb: 1024}
 train:
   steps: 200
   batch_size: 512

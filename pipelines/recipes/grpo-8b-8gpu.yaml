@@ -1,4 +1,6 @@
-# GRPO with FSDP2 on 8 GPUs of 80 GB. Sized by calculation (docs/scaling.md); it has not been run.
+# GRPO with FSDP2 and vLLM (`pawl engine install vllm`) on 8 GPUs of 80 GB.
+# Sized by calculation (docs/scaling.md); it has not been run.
+# Has been run: never
 model:
   name: Qwen/Qwen3-8B
   max_length: 4096
@@ -13,7 +15,7 @@ rollout:
   prompts_per_step: 64
   samples_per_prompt: 16
   max_new_tokens: 2048
-  engine: {max_sequences: 128, weight_bucket_mb: 512}
+  engine: {type: vllm, max_sequences: 128, weight_bucket_mb: 512}
 train:
   steps: 200
   microbatch_tokens: 16384

@@ -1,5 +1,6 @@
 # GRPO on grade-school maths, sized for a CPU. On a GPU, raise the rollout and choose a larger model.
 # For local copies of the data, add: data.train=train.jsonl data.validation=test.jsonl
+# Has been run: as shipped, on a CPU
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   max_length: 1024

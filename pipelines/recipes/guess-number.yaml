@@ -1,4 +1,5 @@
 # GRPO on a puzzle of several turns: find one of seven numbers in three guesses, from "higher" and "lower".
+# Has been run: as shipped, on a CPU
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   precision: float32
@@ -24,4 +25,4 @@ validation:
   every: 5
 checkpoint:
   every: 5
-  keep: 1
+  keep: 2

@@ -1,4 +1,5 @@
 # The teacher's top k on worked answers, with cross-entropy. Sized for a CPU.
+# Has been run: on a CPU, with other rows
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   precision: float32
@@ -18,4 +19,4 @@ train:
 validation:
   every: 30
 checkpoint:
-  keep: 1
+  keep: 2

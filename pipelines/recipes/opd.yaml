@@ -1,4 +1,5 @@
 # On-policy distillation across tokenizers: the teacher scores the student's text, chunk by chunk. Sized for a CPU.
+# Has been run: as shipped, on a CPU
 model:
   name: distilbert/distilgpt2
   precision: float32
@@ -7,11 +8,11 @@ data:
   validation: word-problems
   system_prompt: Answer in one short sentence.
 environment:
-  type: math  # Only to report accuracy. With algorithm.reward_coef it also teaches.
+  type: math  # The reward only reports accuracy. Set algorithm.reward_coef to train on it too.
 algorithm:
   type: opd
   teachers: HuggingFaceTB/SmolLM2-360M-Instruct
-  advantage: {whiten: true}  # The gaps are nearly all negative, and a baseline speeds learning up.
+  advantage: {whiten: true}  # The raw advantages are nearly all negative, so centring them speeds up learning.
 rollout:
   prompts_per_step: 8
   samples_per_prompt: 4
@@ -24,4 +25,4 @@ train:
 validation:
   every: 20
 checkpoint:
-  keep: 1
+  keep: 2

@@ -1,11 +1,12 @@
 # GRPO on a vision-language model: counting the shapes of one colour in generated pictures, sized for a CPU.
+# Has been run: as shipped, on a CPU
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   precision: float32
   max_length: 128
   vision:
     freeze: [tower]
-    processor: {do_image_splitting: false, max_image_size: {longest_edge: 256}}  # 16 tokens for a picture.
+    processor: {do_image_splitting: false, max_image_size: {longest_edge: 256}}  # Each picture takes 16 tokens.
 data:
   train: pictures
   validation: pictures
@@ -25,4 +26,4 @@ validation:
   every: 10
 checkpoint:
   every: 10
-  keep: 1
+  keep: 2

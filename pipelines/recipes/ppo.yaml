@@ -1,4 +1,5 @@
 # PPO on generated word problems. The critic is a second model; algorithm.critic.kind=head is half the work.
+# Has been run: as shipped, on a CPU
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   precision: float32
@@ -19,8 +20,8 @@ rollout:
   max_new_tokens: 16
 train:
   steps: 20
-  batch_size: 32  # Two updates a step, so that the ratio leaves 1.
+  batch_size: 32  # This gives two updates a step. With only one, the probability ratio would always be 1.
   microbatch_tokens: 1024
   optimizer: {lr: 5.0e-6}
 checkpoint:
-  keep: 1
+  keep: 2

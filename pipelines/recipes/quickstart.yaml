@@ -1,7 +1,7 @@
 # GRPO on generated word problems: a few minutes on two CPU cores, with nothing to download but the model.
+# Has been run: as shipped, on a CPU
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
-  precision: float32
 data:
   train: word-problems
   validation: word-problems
@@ -17,9 +17,10 @@ rollout:
 train:
   steps: 20
   microbatch_tokens: 1024
-  optimizer: {lr: 1.0e-5}
+  optimizer: {lr: 4.0e-5}  # In so few steps, smaller changes would be lost when weights are rounded to bfloat16.
+  schedule: {decay: linear}
 validation:
   every: 10
 checkpoint:
   every: 10
-  keep: 1
+  keep: 2

@@ -1,4 +1,5 @@
 # A reward model for generated word problems: the right operation scores higher than the wrong one.
+# Has been run: as shipped, on a CPU
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   precision: float32
@@ -17,4 +18,4 @@ train:
 validation:
   max_rows: 64
 checkpoint:
-  keep: 1
+  keep: 2

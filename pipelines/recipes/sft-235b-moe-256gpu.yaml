@@ -1,5 +1,6 @@
 # SFT with Megatron Core on 32 nodes with 8 GPUs of 80 GB.
 # Sized by calculation (docs/scaling.md); it has not been run. Put your own conversations in place of the data.
+# Has been run: never
 model:
   name: Qwen/Qwen3-235B-A22B
   max_length: 8192
@@ -22,7 +23,7 @@ train:
     sequence_parallel: true
     expert_parallel: 8
     pipeline_parallel: 8
-    first_stage_layers: 11    # With 12 in each of the six between, the model's 94.
+    first_stage_layers: 11    # The six stages between get 12 layers each, which makes the model's 94.
     last_stage_layers: 11
     overlap: true
 resources:

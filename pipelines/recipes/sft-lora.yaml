@@ -1,4 +1,5 @@
 # SFT with LoRA on worked answers to generated word problems, sized for a CPU.
+# Has been run: as shipped, on a CPU
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   precision: float32
@@ -16,4 +17,4 @@ train:
   optimizer: {lr: 1.0e-3}
   schedule: {warmup: 2, decay: cosine, final_factor: 0.1}
 checkpoint:
-  keep: 1
+  keep: 2

@@ -1,4 +1,5 @@
 # SFT on worked answers to generated word problems, sized for a CPU.
+# Has been run: on a CPU, with other rows
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   precision: float32
@@ -15,4 +16,4 @@ train:
   optimizer: {lr: 5.0e-5}
   schedule: {warmup: 2, decay: cosine, final_factor: 0.1}
 checkpoint:
-  keep: 1
+  keep: 2

@@ -1,5 +1,6 @@
 # Distillation across tokenizers on worked answers, sized for a CPU. First make the matrix:
 #   pawl projection build distilbert/distilgpt2 HuggingFaceTB/SmolLM2-360M-Instruct
+# Has been run: on a CPU, with other rows
 model:
   name: distilbert/distilgpt2
   precision: float32
@@ -21,4 +22,4 @@ train:
 validation:
   every: 30
 checkpoint:
-  keep: 1
+  keep: 2

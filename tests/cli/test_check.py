@@ -1,9 +1,11 @@
 import json
 
 import pytest
+from transformers import AutoConfig
 
+from pawl import pipelines
 from pawl.cli.main import main
-from tests.tiny import write_rows
+from tests.tiny import save_tiny_model, write_rows
 
 
 @pytest.fixture
@@ -37,3 +39,20 @@ def test_check_shows_both_answers_of_a_pair(check):
     rows = [{"prompt": "a", "chosen": "b", "rejected": "c"}]
     printed = check(rows, rows, "algorithm.type=dpo")
     assert printed.index("chosen") < printed.index("[[b</s>]]") < printed.index("rejected") < printed.index("[[c</s>]]")
+
+
+def test_check_says_when_trainer_and_engine_leave_the_fast_path(check, tmp_path):
+    rows = [{"prompt": "a", "answer": "1"}]
+    assert "slower path" not in check(rows, rows, "rollout.max_new_tokens=4")
+    hybrid = save_tiny_model(tmp_path / "hybrid", "lfm2")
+    printed = check(rows, rows, "rollout.max_new_tokens=4", f"model.name={hybrid}")
+    for worker in ("trainer", "engine"):
+        assert (
+            f"The {worker} takes a slower path that shares no prefixes with this model, because it has conv" in printed
+        )
+
+
+def test_check_finds_a_custom_mask_in_a_model_without_its_weights(toy, tmp_path):
+    AutoConfig.for_model("gemma3_text", num_hidden_layers=2, use_bidirectional_attention=True).save_pretrained(tmp_path)
+    notes = pipelines.check(toy, f"model.name={tmp_path}", "model.max_length=64", layout_only=True)["slow_paths"]
+    assert len(notes) == 2 and all("unknown kind of local attention" in note for note in notes)

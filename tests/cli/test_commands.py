@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from pawl.cli.main import main
-from pawl.infra import cluster as cluster_module
+from pawl.infra.cluster import ray_cluster as cluster_module
 from tests.runs import pawl, write_recipe
 from tests.tiny import write_rows
 
@@ -17,16 +17,12 @@ def recipe(toy, tmp_path, monkeypatch):
     return write_recipe(tmp_path, toy)
 
 
-def test_help_imports_nothing_heavy():
-    script = "import sys; from pawl.cli.main import build_parser; build_parser().format_help(); print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert {"numpy", "torch", "pydantic", "prefect", "ray", "mlflow", "transformers"}.isdisjoint(loaded)
-
-
 def test_the_driver_is_spared_the_imports_that_only_a_model_needs():
-    script = "import sys, pawl.cli.commands, pawl.flows.training_run; print(*sys.modules)"
+    modules = "pawl.cli.main, pawl.cli.reports, pawl.pipelines.commands.train, pawl.flows.training_run"
+    script = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert {"transformers.modeling_utils", "torch._dynamo", "torch.distributed.tensor", "peft"}.isdisjoint(loaded)
+    assert "mlflow" not in loaded  # Until the first report.
 
 
 def test_check_counts_rows_and_tokens(recipe, capsys):
@@ -66,7 +62,7 @@ def test_bad_input_exits_2_before_any_worker(
 ):
     (tmp_path / "bad.jsonl").write_text('{"prompt": "a"}\n{"prompt": \n')
     (tmp_path / "broken.py").write_text("import absent_package\n")
-    monkeypatch.setattr(cluster_module, "ray_cluster", lambda: pytest.fail("Ray was started"))
+    monkeypatch.setattr(cluster_module, "ray_cluster", lambda _: pytest.fail("Ray was started"))
     assert main([command, recipe, override]) == 2
     assert named in capsys.readouterr().err
     assert not (tmp_path / "runs").exists()

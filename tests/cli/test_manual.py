@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from pawl.cli.main import parse_arguments
-from pawl.pipelines.recipe_source import shipped_recipes
+from pawl.pipelines.launch.recipe_source import shipped_recipes
+from tests.cli.parsing import parse
 
 ROOT = Path(__file__).parents[2]
 COMMANDS = {
@@ -19,9 +19,9 @@ COMMANDS = {
 
 @pytest.mark.parametrize("line", sorted(COMMANDS))
 def test_a_command_parses_and_names_a_file_or_a_shipped_recipe(line):
-    arguments = parse_arguments(shlex.split(line, comments=True))
-    recipe, overrides = getattr(arguments, "recipe", None), getattr(arguments, "overrides", ())
-    if arguments.command == "serve":  # Its recipes come at the head of its overrides.
-        recipe, *overrides = overrides
+    parameters = parse(shlex.split(line, comments=True)).params
+    recipe, overrides = parameters.get("recipe"), parameters.get("overrides", ())
+    if line.startswith("serve"):  # Its recipes and overrides are one list.
+        recipe, *overrides = parameters["words"]
     assert all("=" in word and not word.startswith("-") for word in overrides)
     assert recipe is None or recipe.endswith(".yaml") or recipe in shipped_recipes()

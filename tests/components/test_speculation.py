@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from pawl.components.engines import decoding, drafting
+from pawl.components.config.engine import SpeculationSettings
 from pawl.components.engines.base import Request
-from pawl.components.engines.builtin import BuiltinEngine
-from pawl.components.engines.drafting import Drafter
+from pawl.components.engines.native import decoding, drafting
+from pawl.components.engines.native.builtin import BuiltinEngine
+from pawl.components.engines.native.drafting import Drafter
 from pawl.components.errors import InputError
 from pawl.components.models.language_model import LanguageModel
-from pawl.components.recipe.engine import SpeculationSettings
 from pawl.components.records import Sampling
 from tests.engine_contract import PROMPTS, EngineContract, Subject, assert_exact, tokens
 from tests.reference import plain_distribution

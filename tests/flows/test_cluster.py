@@ -21,9 +21,9 @@ HEAD, SECOND = "10.77.0.1", "10.77.0.2"
 IMPATIENT = {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "3000"}
 PREFECT = """
 import time
-from pawl.infra.environment import prepare_environment
+from pawl.infra.process.environment import prepare_environment
 prepare_environment()
-from pawl.infra.prefect_server import local_prefect
+from pawl.infra.services.prefect_server import local_prefect
 with local_prefect():
     time.sleep(3600)
 """

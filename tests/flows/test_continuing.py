@@ -23,7 +23,8 @@ from tests.runs import (
 )
 
 pytestmark = pytest.mark.usefixtures("prefect_server", "cluster")
-# Counts its calls in a file, and waits at the call that a file names.
+# Counts its calls in a file, and hangs at the call that a file names. It must never wake: the grader of a killed
+# driver lives a moment longer, and would go on to the next call.
 PAUSING_REWARD = """
 import pathlib, time
 HERE = pathlib.Path(__file__).parent
@@ -31,8 +32,8 @@ HERE = pathlib.Path(__file__).parent
 def score(prompt, completion, row):
     with (HERE / "calls").open("a") as calls:
         calls.write(".")
-    while (HERE / f"pause-{(HERE / 'calls').stat().st_size}").exists():
-        time.sleep(0.05)
+    if (HERE / f"pause-{(HERE / 'calls').stat().st_size}").exists():
+        time.sleep(600)
     return completion.count(row["digit"]) / 3
 """
 
@@ -44,6 +45,7 @@ def test_the_same_command_continues_after_sigterm_and_sigkill(toy, unbroken, tmp
     reward = (f"environment.function={tmp_path}/reward.py:score", "environment.timeout=100")
     command = [*PAWL, "train", write_recipe(tmp_path, toy), "--run-dir", run_dir, *SETTINGS, *reward]
     servers = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address, "PREFECT_API_URL": f"{prefect_server.url}/api"}
+    servers["PREFECT_API_AUTH_STRING"] = prefect_server.credential
     environment = os.environ | servers | {"PAWL_HOME": str(tmp_path / "home")}
     calls.touch()
 
@@ -56,7 +58,6 @@ def test_the_same_command_continues_after_sigterm_and_sigkill(toy, unbroken, tmp
                 yield driver
             finally:
                 driver.kill()
-        (tmp_path / f"pause-{call}").unlink()
 
     # A step makes 32 calls and a validation 6. Stop at the first call of step 2, before any checkpoint.
     with paused_at(6 + 32 + 1) as driver:
@@ -82,7 +83,8 @@ def test_the_same_command_continues_after_sigterm_and_sigkill(toy, unbroken, tmp
     assert [run.state_name for run in flow_runs(prefect_server, "continued")] == ["Cancelled", "Crashed", "Completed"]
 
 
-def test_a_broken_reward_stops_the_run_and_its_mended_form_reuses_the_samples(toy, unbroken, tmp_path):
+@pytest.mark.slow
+def test_a_broken_reward_stops_the_run_and_its_fixed_form_reuses_the_samples(toy, unbroken, tmp_path):
     source, run_dir = tmp_path / "reward.py", tmp_path / "run"
     settings = (*SETTINGS, f"environment.function={source}:score")
     working = "def score(prompt, completion, row):\n    return completion.count(row['digit']) / 3\n"
@@ -99,7 +101,7 @@ def test_a_broken_reward_stops_the_run_and_its_mended_form_reuses_the_samples(to
         if getattr(event, "step", None) == 3:
             unchanged.append(finished_stages(run_dir, "generate") == sampled)
 
-    source.write_text(working + "# Mended.\n")
+    source.write_text(working + "# Fixed.\n")
     pipelines.train(toy, *settings, run_dir=run_dir, listener=compare_at_step_3)
     assert unchanged == [True]
     assert_same_run(run_dir, unbroken)
@@ -113,13 +115,16 @@ def test_a_finished_run_is_left_alone(toy, unbroken):
     assert (unbroken / "model/model.safetensors").stat().st_mtime_ns == exported
 
 
-def test_failed_gradings_are_counted_and_left_out_of_the_baseline(toy, tmp_path):
+@pytest.mark.slow
+def test_failed_gradings_are_counted_and_pushed_down(toy, tmp_path):
     (tmp_path / "reward.py").write_text("def score(p, c, row):\n    return {'size': len(c) + 0 / (c[:1] < 'n')}\n")
     pipelines.train(toy, "train.steps=1", f"environment.function={tmp_path}/reward.py:score", run_dir=tmp_path / "run")
     rows, line = read_lines(tmp_path / "run/rollouts/step-000001.jsonl"), untimed_metrics(tmp_path / "run")[1]
     graded = [row for row in rows if not row["error"]]
     assert 0 < line["train/grader_errors"] == len(rows) - len(graded)
-    assert line["train/reward"] == line["train/rewards/size"] == sum(row["reward"] for row in graded) / len(graded)
-    assert line["train/global_valid_toks"] == sum(len(row["token_ids"]) - row["prompt_length"] for row in graded)
-    assert not any(row["advantage"] for row in rows if row["error"])
-    assert sum(row["advantage"] for row in graded) == pytest.approx(0, abs=1e-5)
+    assert line["train/rewards/size"] == sum(row["reward"] for row in graded) / len(graded)
+    assert line["train/global_valid_toks"] == sum(len(row["token_ids"]) - row["prompt_length"] for row in rows)
+    for failed in (row for row in rows if row["error"]):
+        assert failed["advantage"] == min(row["advantage"] for row in rows if row["group_id"] == failed["group_id"])
+    assert any(row["advantage"] < 0 for row in rows if row["error"])
+    assert sum(row["advantage"] for row in rows) == pytest.approx(0, abs=1e-5)

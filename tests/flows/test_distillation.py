@@ -52,7 +52,7 @@ def cached_shares(run_dir):
 )
 def test_killed_teachers_and_trainers_change_no_bit(recipes, tmp_path, name):
     def settings(run):
-        return [*SHORT, *[f"algorithm.cache={tmp_path / run}-cache"] * (name in ("xtoken", "off_policy"))]
+        return [*SHORT, f"algorithm.cache={tmp_path / run}-cache"] if name in ("xtoken", "off_policy") else SHORT
 
     pipelines.train(recipes[name], *settings("whole"), run_dir=tmp_path / "whole")
     victims, notes = {1: "Teacher1", 3: "Trainer"}, []

@@ -42,4 +42,4 @@ def test_megatron_samples_from_the_weights_that_it_trains(toy, tmp_path, layout)
 )
 def test_an_external_engine_follows_a_divided_trainer_and_is_restarted(toy, tmp_path, engine, trainer):
     settings = f"rollout.engine={{type: {engine}, python: {engine_python(engine)}}}", f"train.backend={trainer}"
-    run_with_a_kill(toy, tmp_path, f"pawl_engine.{engine}", *settings, "model.max_length=96")
+    run_with_a_kill(toy, tmp_path, f"pawl_engine.cpu.{engine}", *settings, "model.max_length=96")

@@ -86,7 +86,7 @@ def test_a_failed_episode_without_a_token_harms_no_pass(playing, tmp_path, algor
 
 
 @pytest.mark.episodes
-def test_a_failed_episode_may_stop_the_run_which_goes_on_once_it_is_mended(playing, tmp_path):
+def test_a_failed_episode_may_stop_the_run_which_goes_on_once_it_is_fixed(playing, tmp_path):
     def train(code):
         recipe = playing(code, CLASS | {"on_error": "stop"}, [*ROWS, {"prompt": "broken"}])
         pipelines.train(recipe, "train.steps=1", QUIET, run_dir=tmp_path / "run")
@@ -116,7 +116,7 @@ def test_a_killed_run_plays_only_the_episodes_that_had_not_finished(playing, tmp
     command = [*PAWL, "train", write_recipe(tmp_path, recipe), "train.steps=1", QUIET, "--run-dir", run_dir]
     driver = psutil.Popen(command, stdout=subprocess.DEVNULL)
     eventually(lambda: len(list(run_dir.glob("journal/step-000001/generate-*/group-*"))) == 3)
-    eventually(lambda: len(descendants(driver, "nursery_process")) == 3)
+    eventually(lambda: len(descendants(driver, "fork_server_process")) == 3)
     family = descendants(driver)
     driver.kill()
     eventually(lambda: not any(map(is_alive, family)))
@@ -169,5 +169,5 @@ def test_sft_learns_what_only_the_image_tells(tmp_path):
     recipe = picture_recipe(tmp_path, "smolvlm")
     offline = {name: recipe[name] for name in ("model", "data", "resources")} | {"algorithm": {"type": "sft"}}
     pipelines.train(offline, "train={steps: 20, batch_size: 6, optimizer: {lr: 0.01}}", QUIET, run_dir=tmp_path / "run")
-    figures = pipelines.evaluate(recipe, model=tmp_path / "run")
-    assert figures["validation/accuracy"] == pytest.approx(1 / 3)  # The reward of one right digit.
+    metrics = pipelines.evaluate(recipe, model=tmp_path / "run")
+    assert metrics["validation/accuracy"] == pytest.approx(1 / 3)  # The reward of one right digit.

@@ -1,4 +1,4 @@
-"""Rollouts through the real servers of NeMo Gym."""
+"""Rollouts through the real servers of NeMo Gym, which the user has started."""
 
 import threading
 
@@ -7,6 +7,7 @@ import pytest
 
 from pawl import pipelines
 from pawl.components.errors import InputError
+from tests.gym import gym_row as row
 from tests.gym import gym_servers
 from tests.runs import descendants, eventually, free_port, read_lines, untimed_metrics
 from tests.teachers import save_model
@@ -14,13 +15,6 @@ from tests.tiny import write_rows
 from tests.tool_model import LESSONS, staged, tool_tokenizer
 
 pytestmark = pytest.mark.gym
-CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-TOOL = {"type": "function", "name": "get_weather", "description": "", "parameters": CITY, "strict": True}
-
-
-def row(agent):
-    request = {"input": [{"role": "user", "content": "gym"}], "tools": [TOOL]}
-    return {"responses_create_params": request, "agent_ref": {"type": "responses_api_agents", "name": agent}}
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +40,12 @@ def test_rows_go_to_their_agents_and_come_back_with_the_sampled_ids(gym):
     with staged(gym[0]) as stage:
         played, _, dead, _ = stage.play()
     calls, result, answer = LESSONS["gym"]
-    assert (played.grade.error, played.grade.reward, played.episode.tool_calls, played.restarts) == (None, 1, 1, ())
+    assert (played.grade.error, played.grade.reward, played.episode.tool_calls, played.context_starts) == (
+        None,
+        1,
+        1,
+        (),
+    )
     assert stage.trained_text(played) == f"{calls}</s>{answer}</s>" and result in stage.decode(played.token_ids)
     stage.assert_sampled_as_stored([played])
     assert "/run does not answer" in dead.grade.error

@@ -6,14 +6,13 @@ import subprocess
 import psutil
 import pytest
 from mlflow import MlflowClient
-from prefect.client.orchestration import SyncPrefectClient
 from prefect.states import Cancelling
 
 from pawl import pipelines
+from pawl.components.core.handles import RunHandle
 from pawl.components.errors import PawlError, RunStoppedError
-from pawl.components.handles import RunHandle
-from pawl.infra.mlflow_server import tracking_uri
-from pawl.infra.session import Session
+from pawl.infra.driver.session import Session
+from pawl.infra.services.mlflow_server import tracking_uri
 from tests.runs import (
     PAWL,
     SETTINGS,
@@ -22,6 +21,7 @@ from tests.runs import (
     eventually,
     finished_stages,
     flow_runs,
+    prefect_client,
     write_recipe,
 )
 
@@ -32,14 +32,14 @@ def kill(worker):
     descendants(psutil.Process(), f"ray::Pawl{worker}")[-1].kill()
 
 
-def test_dead_workers_are_replaced_and_damage_is_mended_while_the_run_goes_on(toy, unbroken, tmp_path):
+def test_dead_workers_are_replaced_and_damage_is_repaired_while_the_run_goes_on(toy, unbroken, tmp_path):
     notes, sampled = [], {}
 
     def damage_journal():
         next(tmp_path.glob("journal/step-000005/score-*/group-*")).write_bytes(b"")
         kill("Trainer")
 
-    harm = {1: lambda: kill("Engine"), 2: lambda: kill("Trainer"), 4: lambda: kill("Grader"), 5: damage_journal}
+    harm = {2: lambda: kill("Trainer"), 4: lambda: kill("Grader"), 5: damage_journal}
 
     def listener(event):
         notes.append(str(event))
@@ -51,21 +51,41 @@ def test_dead_workers_are_replaced_and_damage_is_mended_while_the_run_goes_on(to
     pipelines.train(toy, *SETTINGS, "logging.experiment=harmed", run_dir=tmp_path, listener=listener)
     assert_same_run(tmp_path, unbroken)
     assert len(sampled) == 7
-    for told in ("engine pool", "trainer pool", "grader pool", "Replayed step 2", "journal of step 5 is damaged"):
+    for told in ("trainer pool", "grader pool", "Replayed step 2", "journal of step 5 is damaged"):
         assert any(told in note for note in notes), told
     client = MlflowClient(tracking_uri())
     (run,) = client.search_runs([client.get_experiment_by_name("harmed").experiment_id])
     assert sorted(point.step for point in client.get_metric_history(run.info.run_id, "train/loss")) == [*range(1, 8)]
 
 
+@pytest.mark.slow
+def test_an_engine_on_a_device_of_its_own_is_replaced_alone(toy, unbroken, tmp_path):
+    notes = []
+
+    def listener(event):
+        notes.append(str(event))
+        if getattr(event, "step", None) == 1:
+            kill("Engine")
+
+    pipelines.train(toy, *SETTINGS, "resources.colocate=false", run_dir=tmp_path, listener=listener)
+    assert_same_run(tmp_path, unbroken)
+    assert [note for note in notes if "Recovering" in note] == [
+        "Lost a worker of the engine pool. Recovering (1 of 5)."
+    ]
+
+
+@pytest.mark.slow
 def test_restarts_are_bounded(toy, tmp_path):
-    (tmp_path / "reward.py").write_text("import os\ndef score(p, c, row):\n    os.kill(os.getppid(), 9)\n")
+    (tmp_path / "reward.py").write_text(
+        "import os\ndef score(p, c, row):\n    os.kill(os.getppid(), 9)\n    return 0\n"
+    )
     notes, settings = [], (f"environment.function={tmp_path}/reward.py:score", "resources.max_restarts=2")
     with pytest.raises(PawlError, match=r"Gave up after 2 restarts.*grader pool died"):
         pipelines.train(toy, *settings, run_dir=tmp_path / "run", listener=notes.append)
     assert sum("Recovering" in str(note) for note in notes) == 2
 
 
+@pytest.mark.slow
 def test_cancel_and_the_time_budget_save_and_stop_and_a_damaged_checkpoint_is_passed_over(
     toy, unbroken, tmp_path, prefect_server
 ):
@@ -76,9 +96,9 @@ def test_cancel_and_the_time_budget_save_and_stop_and_a_damaged_checkpoint_is_pa
 
     def cancel_after_step_4(event):
         if getattr(event, "step", None) == 4:
-            with SyncPrefectClient(f"{prefect_server.url}/api") as client:
+            with prefect_client(prefect_server) as client:
                 client.set_flow_run_state(flow_runs(prefect_server, "stopped")[-1].id, Cancelling())
-            eventually(lambda: Session.of(RunHandle(str(run_dir))).stop.reason)
+            eventually(lambda: Session.of(RunHandle(str(run_dir))).context.stop.reason)
 
     with pytest.raises(RunStoppedError, match="cancelled in Prefect"):
         pipelines.train(toy, *SETTINGS, run_dir=run_dir, listener=cancel_after_step_4)

@@ -11,8 +11,8 @@ import pytest
 import ray
 
 from pawl import pipelines
-from pawl.components.storage.files import files_in
-from pawl.flows.training_run import CHAPTER_STEPS
+from pawl.components.core.files import files_in
+from pawl.flows.training_run import STEPS_PER_SUBFLOW
 from tests.runs import descendants, flow_runs
 
 pytestmark = [pytest.mark.soak, pytest.mark.usefixtures("prefect_server", "cluster")]
@@ -51,6 +51,7 @@ def test_memory_files_objects_and_disk_level_off(toy, tmp_path, prefect_server, 
     print(*(f"{what}: {values}" for what, values in thirds.items()), sep="\n")
     assert {what: values for what, values in thirds.items() if values[2] - values[1] > ALLOWANCE[what[1]]} == {}
 
-    for name, most in (("soak", 10), (f"steps-to-{STEPS}", CHAPTER_STEPS)):
-        graph = httpx.get(f"{prefect_server.url}/api/flow_runs/{flow_runs(prefect_server, name)[-1].id}/graph-v2")
+    for name, most in (("soak", 10), (f"steps-to-{STEPS}", STEPS_PER_SUBFLOW)):
+        address = f"{prefect_server.url}/api/flow_runs/{flow_runs(prefect_server, name)[-1].id}/graph-v2"
+        graph = httpx.get(address, auth=tuple(prefect_server.credential.split(":")))
         assert 3 <= len(graph.json()["nodes"]) <= most

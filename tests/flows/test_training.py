@@ -9,16 +9,15 @@ import pytest
 import torch
 from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
-from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pawl import pipelines
 from pawl.components.errors import CannotLearnError, OutOfMemoryError, PawlError
 from pawl.components.records import Sampling
-from pawl.infra.mlflow_server import tracking_uri
+from pawl.infra.services.mlflow_server import tracking_uri
 from tests.reference import plain_logprobs
-from tests.runs import eventually, final_weights, read_lines, untimed_metrics
+from tests.runs import eventually, final_weights, prefect_client, read_lines, untimed_metrics
 from tests.tiny import EOS, TOY_REWARD, save_tiny_model
 
 pytestmark = pytest.mark.usefixtures("prefect_server", "cluster")
@@ -73,7 +72,7 @@ def test_metrics_have_a_line_a_step_and_agree_with_the_rollouts(learned):
 
 
 def test_prefect_shows_a_flow_run_for_each_step_with_its_tasks(learned, prefect_server):
-    with SyncPrefectClient(f"{prefect_server.url}/api") as client:
+    with prefect_client(prefect_server) as client:
         (run,) = client.read_flow_runs(flow_run_filter=FlowRunFilter(name={"any_": ["learned"]}))
         steps = client.read_flow_runs(flow_run_filter=FlowRunFilter(parent_flow_run_id={"any_": [run.id]}))
         assert sorted(step.name for step in steps) == sorted(f"step-{number + 1}" for number in range(STEPS))
@@ -105,7 +104,7 @@ def test_the_registry_has_the_model_with_the_hashes_of_what_made_it(learned, toy
     assert version.tags["pawl.sha256.reward_code"] == hashlib.sha256(TOY_REWARD.encode()).hexdigest()
 
 
-def test_eval_gives_the_last_validations_figures(learned, toy):
+def test_eval_gives_the_last_validations_metrics(learned, toy):
     validation = {name: value for name, value in untimed_metrics(learned)[-1].items() if name.startswith("validation")}
     assert pipelines.evaluate(toy, model=learned / "model").items() >= validation.items()
     assert pipelines.evaluate(toy)["validation/accuracy"] == untimed_metrics(learned)[0]["validation/accuracy"]
@@ -132,6 +131,7 @@ def test_mlflow_has_the_recipe_metrics_histograms_and_rollouts(learned):
     ],
     ids=["small budgets", "two of each worker"],
 )
+@pytest.mark.slow
 def test_a_run_equals_grpo_written_out_on_plain_transformers(toy, tmp_path, layout):
     """Two steps of four updates each, with clipping that bites and a KL penalty."""
     maths = [
@@ -177,17 +177,20 @@ def test_a_run_equals_grpo_written_out_on_plain_transformers(toy, tmp_path, layo
         assert client.list_artifacts(run.info.run_id, "rollouts") == []
 
 
+@pytest.mark.slow
 def test_a_hybrid_model_trains_for_an_epoch_on_the_slower_path_and_says_so(toy, tmp_path):
     notes, model = [], save_tiny_model(tmp_path / "model", "lfm2")
     settings = (f"model.name={model}", "train.epochs=1", "rollout.prompts_per_step=8", "rollout.stop_token_ids=[9]")
     pipelines.train(toy, *settings, run_dir=tmp_path / "run", listener=notes.append)
-    assert any("slower path" in str(note) and "conv layers" in str(note) for note in notes)
+    for worker in ("trainer", "engine"):
+        assert any(f"{worker} takes a slower path" in str(note) and "conv layers" in str(note) for note in notes)
     assert all(line["train/token_mult_prob_error"] < 1.001 for line in untimed_metrics(tmp_path / "run")[1:])
     drawn = Counter(row["row"] for file in (tmp_path / "run/rollouts").iterdir() for row in read_lines(file))
     assert drawn == dict.fromkeys(range(20), 8)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").generation_config.eos_token_id == [EOS, 9]
 
 
+@pytest.mark.slow
 def test_a_run_whose_gradients_overflow_stops_and_is_never_a_success(toy, tmp_path):
     overflowing = "algorithm.loss.entropy_coef=1e300"
     with pytest.raises(CannotLearnError, match="not finite in each of the last 3 steps"):
@@ -198,6 +201,7 @@ def test_a_run_whose_gradients_overflow_stops_and_is_never_a_success(toy, tmp_pa
         pipelines.train(toy, overflowing, run_dir=tmp_path)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_names_the_setting(toy, tmp_path):
     model = save_tiny_model(tmp_path / "model", max_position_embeddings=10**15)
     with pytest.raises(OutOfMemoryError, match=r"sampling\. Lower rollout\.engine\.max_sequences"):

@@ -19,7 +19,7 @@ def test_files_and_a_broadcast_bring_what_shared_memory_does(toy, unbroken, tmp_
 
 def test_the_probe_notices_an_update_that_does_nothing(toy, tmp_path):
     python = engine_python(tmp_path, "load_weights = lambda self, bucket, load=Engine.load_weights: "
-    "load(self, {name: self._model.weights()[name] for name in bucket})")  # fmt: skip
+    "load(self, {name: self.model.weights()[name] for name in bucket})")  # fmt: skip
     with pytest.raises(PawlError, match="Replica 0 of the builtin engine does not agree with the trainer"):
         pipelines.train(toy, f"rollout.engine.python={python}", "train.optimizer.lr=3e-2", run_dir=tmp_path / "run")
     assert untimed_metrics(tmp_path / "run")[-1]["step"] == 1

@@ -14,10 +14,13 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowFilter
 
 from pawl import pipelines
-from pawl.infra.tracking.mlflow_run import connect
+from pawl.components.core.home import credential
+from pawl.infra.services.mlflow_store import connect
+from pawl.infra.services.prefect_server import reporting_to
+from pawl.pipelines.deployments import retrain
 from tests.runs import PAWL, SETTINGS, assert_same_run, eventually, finished_stages, free_port, write_recipe
-from tests.servers import background, listens, postgresql
-from tests.tiny import TOY_REWARD
+from tests.servers import background, listens, postgresql, sign_in
+from tests.tiny import TOY_REWARD, write_rows
 
 PREFECT = [sys.executable, "-m", "prefect"]
 ENDLESS = ["train.steps=1000", "checkpoint.every=1000", "health.flat_reward_steps=null"]
@@ -32,8 +35,13 @@ def score(prompt, completion, row):
 """
 
 
+def local_credential():
+    return credential("prefect", "pawl:")
+
+
 def prefect(api, folder, *arguments):
     environment = os.environ | {"PREFECT_API_URL": api, "PREFECT_HOME": str(folder / ".prefect"), "COLUMNS": "200"}
+    environment["PREFECT_API_AUTH_STRING"] = local_credential()
     result = subprocess.run(
         [*PREFECT, "--no-prompt", *arguments], cwd=folder, env=environment, capture_output=True, text=True
     )
@@ -48,7 +56,7 @@ def start(api, folder, deployment, **parameters):
 
 def ended(api, flow_run_id, run_count=1):
     def final_state():
-        with SyncPrefectClient(api) as client:
+        with SyncPrefectClient(api, auth_string=local_credential()) as client:
             run = client.read_flow_run(flow_run_id)
         state = run.state
         return state and state.is_final() and (run.run_count >= run_count or state.is_crashed()) and state
@@ -62,7 +70,7 @@ def served(toy, tmp_path_factory, prefect_server):
     with background([*PAWL, "serve", write_recipe(folder, toy)], folder / "log", cwd=folder):
         api = f"{prefect_server.url}/api"
         eventually(lambda: "rerun/step" in prefect(api, folder, "deployment", "ls"), 300)
-        yield SimpleNamespace(folder=folder, api=api, url=prefect_server.url)
+        yield SimpleNamespace(folder=folder, api=api, url=prefect_server.url, link=prefect_server.sign_in_link)
 
 
 @pytest.mark.browser
@@ -77,6 +85,7 @@ def test_the_ui_shows_the_failed_stage_and_retry_goes_on_from_it(served, unbroke
     sampled, scored = finished_stages(run_dir, "generate"), finished_stages(run_dir, "score")
     assert (len(sampled), len(scored)) == (2, 1)
 
+    sign_in(page, served.link)
     page.goto(f"{served.url}/runs/flow-run/{flow_run}")
     expect(page.get_by_text("ValueError: the judge is out (judge.py, line 7)").first).to_be_visible()
     for child in ("retried", "step-2"):
@@ -107,6 +116,7 @@ def test_cancel_in_the_ui_saves_and_stops(served, page):
     run_dir = served.folder / "cancelled"
     flow_run = start(served.api, served.folder, "train/recipe", overrides=ENDLESS, run_dir="cancelled")
     eventually(lambda: (run_dir / "rollouts/step-000002.jsonl").exists(), 300)
+    sign_in(page, served.link)
     page.goto(f"{served.url}/runs/flow-run/{flow_run}")
     page.get_by_role("button", name="Cancel").click()
     page.get_by_role("dialog").get_by_role("button", name="Confirm").click()
@@ -121,16 +131,38 @@ def test_parameters_are_typed(served):
         start(served.api, served.folder, "rerun/step", run_dir="x", step=1, stage="no such")
 
 
+def many_held_out_rows(folder):
+    """A lead on the toy's own six would be within the noise."""
+    rows = [{"prompt": f"{letter} {digit}", "digit": digit} for letter in "nopqrstuvwxyz" for digit in "17"]
+    return write_rows(folder / "held-out.jsonl", rows)
+
+
+@pytest.mark.slow
+def test_a_comparison_that_an_outage_spoilt_is_made_again(toy, tmp_path, prefect_server, cluster):
+    reward, outage = tmp_path / "reward.py", "    if prompt > 'o':\n        raise ConnectionError('the judge is out')\n"
+    head, rest = TOY_REWARD.splitlines(keepends=True)
+    reward.write_text(head + outage + rest)
+    settings = [f"environment.function={reward}:score", f"data.validation={many_held_out_rows(tmp_path)}"]
+    arguments = write_recipe(tmp_path, toy), [*settings, "train.steps=10"], str(tmp_path / "runs")
+    with reporting_to(prefect_server):
+        first = retrain(*arguments, return_state=True)
+        assert (first.name, first.is_failed(), "the judge is out" in first.message) == ("Undecided", True, True)
+        assert not connect().get_registered_model("recipe").aliases
+        reward.write_text(TOY_REWARD)
+        states = [retrain(*arguments, return_state=True) for _ in range(2)]
+    assert [state.name for state in states] == ["Promoted", "Unchanged"], states[0].message
+    assert int(connect().get_model_version_by_alias("recipe", "champion").version) == 1
+
+
 @pytest.mark.deployments
 def test_a_schedule_trains_on_new_data_only_and_promotes_only_a_better_model(toy, tmp_path, prefect_server):
     rows = Path(shutil.copy(toy["data"]["train"], tmp_path))
-    recipe = Path(write_recipe(tmp_path, toy | {"data": toy["data"] | {"train": str(rows)}})).rename(
-        tmp_path / "nightly.yaml"
-    )
+    data = {"train": str(rows), "validation": str(many_held_out_rows(tmp_path))}
+    recipe = Path(write_recipe(tmp_path, toy | {"data": data})).rename(tmp_path / "nightly.yaml")
     api, settings = f"{prefect_server.url}/api", ["train.steps=10"]
 
     def outcomes(count):
-        with SyncPrefectClient(api) as client:
+        with SyncPrefectClient(api, auth_string=local_credential()) as client:
             runs = client.read_flow_runs(flow_filter=FlowFilter(name={"any_": ["retrain"]}))
         states = [run.state for run in sorted(runs, key=lambda run: run.expected_start_time) if run.state.is_final()]
         return len(states) >= count and states

@@ -41,13 +41,15 @@ def test_two_models_side_by_side_with_every_sample(unbroken, tmp_path, capsys):
     assert figures["difference/accuracy/mean"] == pytest.approx(difference) != 0
     printed = capsys.readouterr().out
     assert all(text in printed for text in ("95% interval", "majority@16", "sign test"))
+    assert "accuracy" not in printed  # The toy's reward gives partial credit.
 
 
 def test_a_plain_model_needs_only_rows_and_the_batch_size_changes_nothing(toy, tmp_path):
     rows = write_rows(tmp_path / "sums.jsonl", [{"question": f"{n} and 1", "answer": n + 1} for n in range(7)])
-    model, settings = toy["model"]["name"], ("rollout.max_new_tokens=6", "model.precision=float32")
+    model, settings = toy["model"]["name"], ("rollout.max_new_tokens=2", "model.precision=float32")
     whole, single = (
-        pipelines.evaluate(model, *settings, f"rollout.engine.max_sequences={size}", data=rows, k=8) for size in (64, 1)
+        pipelines.evaluate(model, *settings, f"rollout.engine.max_sequences={size}", data=rows, k=32)
+        for size in (64, 1)
     )
     assert whole == single
     assert (whole["validation/samples"], whole["validation/accuracy"] > 0) == (7, True)
@@ -116,6 +118,8 @@ def test_a_damaged_model_is_made_again_from_its_checkpoint_and_a_damaged_checkpo
         ("eval {run} --against ./absent", "./absent is not a folder"),
         ("eval {run} --data {tmp}/absent.jsonl", "absent.jsonl"),
         ("eval {run} --samples {tmp}", "not a plain file"),
+        ("eval {run} --output {run}/lineage.json", "among the files of the run"),
+        ("eval {run} --output {tmp}/same --samples {tmp}/same", "two files"),
         ("eval {run} -k 0", "at least 1"),
         ("eval {tmp}/absent.yaml", "no such file"),
     ],

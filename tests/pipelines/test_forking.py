@@ -8,9 +8,9 @@ import torch
 from pawl import pipelines
 from pawl.cli.main import main
 from pawl.components.errors import InputError, PawlError
-from pawl.components.inputs import open_inputs
 from pawl.components.recipe.load import load_recipe
-from pawl.components.storage.branching import branch
+from pawl.components.runs.forks import create_fork
+from pawl.components.runs.inputs import open_inputs
 from pawl.components.storage.run_directory import RunDirectory
 from tests.runs import SETTINGS, assert_same_run, final_weights, finished_stages, read_lines, untimed_metrics
 
@@ -71,7 +71,7 @@ def test_a_fork_that_changes_no_maths_samples_and_grades_nothing_twice(five_step
 def test_a_fork_that_parts_from_its_parent_later_drops_the_parents_later_samples(five_steps, tmp_path):
     fork = tmp_path / "fork"
     recipe = load_recipe(five_steps / "recipe.yaml")
-    branch(RunDirectory(five_steps), 3, open_inputs(recipe), fork, None)
+    create_fork(RunDirectory(five_steps), 3, open_inputs(recipe), fork, None)
     inherited = finished_stages(fork, "generate")
     (tmp_path / "length.py").write_text("def score(prompt, completion, row):\n    return len(completion)\n")
     pipelines.fork(five_steps, f"environment.function={tmp_path}/length.py:score", at_step=3, run_dir=fork)
@@ -82,9 +82,9 @@ def test_a_fork_that_parts_from_its_parent_later_drops_the_parents_later_samples
     assert untimed_metrics(fork)[5]["train/token_mult_prob_error"] < 1.001
 
 
-def test_a_fork_names_the_steps_within_reach_and_touches_nothing(parent, tmp_path, capsys):
+def test_a_fork_names_the_possible_steps_and_touches_nothing(parent, tmp_path, capsys):
     assert main(["fork", str(parent), "--at-step", "2"]) == 2
-    assert "Step 2 is out of reach" in (message := capsys.readouterr().err)
+    assert "Step 2 cannot be restored" in (message := capsys.readouterr().err)
     assert message.endswith(": 0, 3, 6 to 7.\n")
     with pytest.raises(InputError, match=r"model\.precision cannot change"):
         pipelines.fork(parent, "model.precision=bfloat16", at_step=3)
@@ -129,6 +129,7 @@ def test_collecting_samples_from_the_same_weights_throughout(toy, unbroken, tmp_
     assert pipelines.verify(tmp_path, replay=False)["faults"] == []
 
 
+@pytest.mark.stored
 def test_verify_repeats_a_step(parent, capsys):
     assert main(["verify", str(parent)]) == 0
     assert "Step 7 reproduces bit for bit: metrics, rollouts, weights and optimiser state" in capsys.readouterr().out

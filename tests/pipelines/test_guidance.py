@@ -9,9 +9,9 @@ import yaml
 from transformers import AutoConfig
 
 from pawl import pipelines
-from pawl.cli.main import build_parser, main
-from pawl.components.families import family_warnings
-from pawl.pipelines.recipe_source import shipped_recipes
+from pawl.cli.main import main
+from pawl.components.models.families.warnings import family_warnings
+from pawl.pipelines.launch.recipe_source import shipped_recipes
 from tests.runs import free_port
 from tests.tiny import save_tiny_model
 
@@ -67,4 +67,4 @@ def test_init_installs_a_skill_whose_commands_exist(tmp_path, monkeypatch):
     skills = [name for name in pipelines.init(tmp_path / "project") if name.endswith("SKILL.md")]
     text = (tmp_path / "project" / skills[0]).read_text()
     assert len(skills) == 2 and yaml.safe_load(text.split("---")[1])["name"] == Path(skills[0]).parent.name
-    assert all(f"    {command}" in build_parser().format_help() for command in re.findall(r"`pawl (\w+)", text))
+    assert all(main([command, "--help"]) == 0 for command in re.findall(r"`pawl (\w+)", text))

@@ -16,6 +16,12 @@ ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.install
 
 
+def _unwanted(folder, names):
+    return shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", *["runs", "build"] * (folder == ROOT))(
+        folder, names
+    )
+
+
 def run(*command, **options):
     return subprocess.check_output(list(map(str, command)), text=True, **options)
 
@@ -23,7 +29,7 @@ def run(*command, **options):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_pawl_has_its_recipes_and_trains(source, toy, tmp_path):
     copy, venv = tmp_path / "copy", tmp_path / "venv"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
+    shutil.copytree(ROOT, copy, ignore=lambda folder, names: _unwanted(Path(folder), names))
     pip = (sys.executable, "-m", "pip", "--quiet")
     if source == "wheel":
         run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, copy)

@@ -1,12 +1,14 @@
 """Jobs and standing clusters against a real API server, and the job's entry point against a local Ray cluster."""
 
 import base64
+import io
 import json
 import os
 import shlex
 import shutil
 import subprocess
 import sys
+import tarfile
 import threading
 from pathlib import Path
 
@@ -118,6 +120,29 @@ def test_bad_input_is_refused_without_showing_a_token(overrides, message):
     assert TOKEN not in str(raised.value)
 
 
+def uploaded(*overrides):
+    code = kubernetes.run("quickstart", "resources.gpus_per_node=0", *overrides, dry_run=True)[0]["binaryData"]
+    with tarfile.open(fileobj=io.BytesIO(base64.b64decode(code["code.tar.gz"]))) as archive:
+        return set(archive.getnames()) - {"infra.yaml"}
+
+
+def test_git_ignored_files_are_uploaded_only_if_the_recipe_names_them(project):
+    named = ["data/a.jsonl", "data/more/b.jsonl", "held/c.jsonl", "model/config.json", "private.py"]
+    for name in (*named, "secrets.env", "account.json", "data/secrets.env", "model/secrets.env", "notes.txt"):
+        (project / name).parent.mkdir(exist_ok=True)
+        (project / name).write_text("{}")
+    (project / ".gitignore").write_text("*.env\naccount.json\n*.jsonl\nmodel/\nprivate.py")
+    assert uploaded() == {"notes.txt"}
+    own = "environment={type: python, function: 'private:score'}"
+    assert uploaded("data.train=data", "data.validation=held/*.jsonl", "model.name=model", own) == {*named, "notes.txt"}
+
+    with pytest.raises(InputError, match=r"options name secrets\.env, which git ignores"):
+        uploaded("environment={type: agent, function: 'private:run', options: {file: secrets.env}}")
+    (project / "reward.py").write_text("from private import score")
+    with pytest.raises(InputError, match=r"reward\.py imports .*private\.py, which git ignores"):
+        uploaded("environment={type: python, function: 'reward.py:score'}")
+
+
 def test_a_project_is_not_uploaded_with_a_token_or_too_much_in_it(project):
     (project / ".env").write_text(f"HF_TOKEN={TOKEN}")
     kubernetes.run(LARGE, dry_run=True)
@@ -213,7 +238,7 @@ def test_a_standing_cluster_takes_one_job_at_a_time_and_goes_with_its_daemons(ku
 
 @on_a_server
 def test_the_prefect_flow_submits_a_job_and_waits_for_it(kubectl, prefect_server):
-    from pawl.infra.prefect_server import reporting_to
+    from pawl.infra.services.prefect_server import reporting_to
     from pawl.pipelines.deployments import on_kubernetes
 
     def operate():
@@ -289,7 +314,7 @@ def test_the_compose_file_needs_every_password_and_listens_on_loopback():
 
 
 def test_serving_with_an_infrastructure_file_adds_a_deployment():
-    from pawl.pipelines.serving import _deployments
+    from pawl.pipelines.commands.serve import _deployments
 
     found = {x.flow_name: x.parameters for x in _deployments([LARGE], [], None, "infra.yaml")}
     assert found["kubernetes"] == {"recipe": LARGE, "overrides": [], "infra": "infra.yaml"}

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from pawl.infra.environment import NO_TELEMETRY
+from pawl.infra.process.environment import NO_TELEMETRY
 from tests.runs import PAWL, eventually, write_recipe
 
 STRACE = ["strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-e", "trace=bind,connect,sendto,sendmsg,sendmmsg"]
@@ -76,7 +76,7 @@ def test_nothing_is_left_running_or_lying_about(watched):
 
 
 def test_prefect_starts_no_temporary_server_beside_ours(watched):
-    assert any("prefect server start" in command for command in watched.commands)
+    assert any("pawl.infra.services.prefect_app" in command for command in watched.commands)
     assert not any("prefect.server.api.server" in command for command in watched.commands)
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from pawl import pipelines
+from pawl.components.core.files import files_in
 from pawl.components.errors import InputError, PawlError
-from pawl.components.storage.files import files_in
 from tests.runs import PAWL, SETTINGS, assert_same_run, eventually, write_recipe
 from tests.servers import seaweedfs
 
@@ -48,7 +48,8 @@ def test_a_killed_run_goes_on_from_its_mirror_on_another_machine(toy, unbroken, 
     assert any(note.startswith(("Replayed", "Continuing")) for note in notes)
     assert_same_run(second, unbroken)
     local = {str(path.relative_to(second)) for path in files_in(second)}
-    assert local <= keys(s3, "moved")
+    registered = {name for name in local if name.startswith("registered/")}  # Links for this machine's registry.
+    assert registered and local - keys(s3, "moved") == registered
     assert not any(key.startswith("journal/step-000001") for key in keys(s3, "moved"))
 
     with pytest.raises(InputError, match="has 7 steps and"):
@@ -85,3 +86,10 @@ def test_a_mirror_that_is_taken_over_does_not_end_the_run_and_catches_up_later(t
 def test_a_bucket_that_cannot_be_used_is_refused_before_any_worker_starts(toy, s3, tmp_path):
     with pytest.raises(InputError, match="cannot use s3://absent/x"):
         pipelines.train(toy, "checkpoint.mirror=s3://absent/x", run_dir=tmp_path)
+
+
+def test_a_prefix_with_the_users_own_objects_is_refused(toy, s3, tmp_path):
+    s3.put_object(Bucket="runs", Key="mine/model/config.json", Body=b"mine")
+    with pytest.raises(InputError, match="mine/model exists, and Pawl did not write it"):
+        pipelines.train(toy, "checkpoint.mirror=s3://runs/mine", run_dir=tmp_path / "run")
+    assert keys(s3, "mine") == {"model/config.json"}

@@ -12,10 +12,12 @@ import pytest
 import yaml
 
 from pawl import pipelines
+from pawl.components.config.data import DataSource
+from pawl.components.core.pins import NO_PINS, current_pins, pinned
 from pawl.components.errors import InputError
-from pawl.components.inputs import open_inputs
-from pawl.components.storage.lineage import describe_lineage
-from pawl.infra.dvc_data import read_repository
+from pawl.components.runs.inputs import open_inputs
+from pawl.components.runs.lineage import describe_lineage
+from pawl.infra.remote.dvc_data import read_repository
 from tests.runs import pawl
 from tests.teachers import TASKS, task_rows
 from tests.tiny import write_rows
@@ -59,6 +61,10 @@ def test_a_recipe_names_data_by_repository_path_and_revision(recipe_with, tmp_pa
         commit(project),
         yaml.safe_load((project / "data/raw.jsonl.dvc").read_text())["outs"][0]["md5"],
     )
+    newest = DataSource(repo=str(project), path="data/raw.jsonl")
+    with pinned(NO_PINS):
+        read_repository(newest)
+        pins = current_pins()
     write_rows(project / "data/raw.jsonl", [{"prompt": "new"}])
     run(project, "dvc", "add", "data/raw.jsonl")
     commit(project)
@@ -68,10 +74,12 @@ def test_a_recipe_names_data_by_repository_path_and_revision(recipe_with, tmp_pa
         source = json.dumps({"repo": str(project), "path": "data/raw.jsonl"} | source)
         return open_inputs(recipe_with(f"data.train={source}"), read_repository)
 
-    assert list(opened().train.table) == [{"prompt": "new"}]
+    assert list(opened().train.parts[0].table) == [{"prompt": "new"}]
+    with pinned(pins):  # As a run that began before the branch moved.
+        assert len(read_repository(newest)) == 640
     old = opened(revision="HEAD~1")
-    assert len(old.train.table) == 640
-    assert describe_lineage(old)["data_sources"]["train"][0].items() >= {"commit": old_commit, "md5": old_md5}.items()
+    assert len(old.train.parts[0].table) == 640
+    assert describe_lineage(old).data_sources["train"][0].items() >= {"commit": old_commit, "md5": old_md5}.items()
     for source in ({"revision": "absent"}, {"path": "absent"}, {"repo": str(tmp_path / "absent")}, {"path": "data"}):
         with pytest.raises(InputError, match=r"absent.*cannot be fetched|is a folder"):
             opened(**source)

@@ -54,6 +54,20 @@ def test_bad_options_are_refused(monkeypatch, options, message):
         slurm.run("grpo-8b-8gpu", options=SlurmOptions(**options), dry_run=True)
 
 
+def test_a_submission_replaces_only_an_earlier_one(tmp_path, monkeypatch):
+    for program, output in (("sbatch", "7"), ("squeue", "")):
+        (tmp_path / program).write_text(f"#!/bin/sh\necho {output}")
+        (tmp_path / program).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    (mine := tmp_path / "b.slurm/job.sh").parent.mkdir()
+    mine.write_text("mine")
+    for _ in range(2):
+        assert slurm.run("quickstart", "resources.gpus_per_node=0", run_dir=tmp_path / "a")["job_id"] == "7"
+    with pytest.raises(InputError, match=r"job\.sh exists already"):
+        slurm.run("quickstart", "resources.gpus_per_node=0", run_dir=tmp_path / "b")
+    assert list(mine.parent.iterdir()) == [mine] and mine.read_text() == "mine"
+
+
 @pytest.fixture(scope="module")
 def beside(tmp_path_factory):
     with servers.slurm(tmp_path_factory.mktemp("slurm")) as run:

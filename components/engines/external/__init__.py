@@ -1,1 +1,1 @@
-"""vLLM and SGLang, each driven in a child process that may belong to another Python environment."""
+"""External engines such as vLLM and SGLang, each driven in a child process that may use another Python environment."""

@@ -1,96 +1,77 @@
-"""An engine's processes: starting them, calling the first, and making sure that all of them end."""
+"""Starts and calls the processes of vLLM or SGLang, and turns their failures into Pawl's errors."""
 
 import contextlib
-import os
-import pickle
 import re
 import shutil
-import signal
-import socket
-import struct
-import subprocess
 import tempfile
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from pawl.components.engines.external.arguments import CHILD_PACKAGE
+from pawl.components.core.child_process import ChildProcess
+from pawl.components.engines.spec import CHILD_PACKAGE
 from pawl.components.errors import InputError, OutOfMemoryError, PawlError, WorkerLostError
-from pawl.components.lifeline import lifeline
 
 _START_SECONDS = 3600  # Loading a large model and compiling its kernels show no progress.
 _CLOSE_SECONDS = 5
-_LAST_WORDS_BYTES = 2000
+_LOG_TAIL_BYTES = 2000
 _ERROR_LINE = re.compile(r"\b\w+(?:Error|Exception): .*")
 
 
 class EngineProcess:
-    """`module` is in the folder `child`. What the processes print goes to a log, which is kept if they fail."""
+    """An engine that runs `module` from the folder `child`. It prints to a log, which is kept if the engine fails."""
 
     def __init__(self, name: str, python: Path, module: str, variables: dict[str, str], timeout: float) -> None:
         self._name, self.timeout, self._is_ready = name, timeout, False
-        self._scratch = Path(tempfile.mkdtemp(prefix="pawl-"))
-        (self._scratch / "code").mkdir()
-        (self._scratch / "code" / CHILD_PACKAGE).symlink_to(Path(__file__).with_name("child"))
-        variables = variables | {"PYTHONPATH": str(self._scratch / "code"), "TMPDIR": str(self._scratch)}
-        ours, theirs = socket.socketpair()
-        with theirs, tempfile.NamedTemporaryFile(prefix=f"pawl-{name}-", suffix=".log", delete=False) as log:
-            self.log = Path(log.name)
-            self._process = subprocess.Popen(
-                [python, "-P", "-m", f"{CHILD_PACKAGE}.{module}", str(theirs.fileno())],
-                env=variables,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                process_group=0,
-            )
-        self._lifeline = lifeline(self.pid)
-        # A stopped child takes no more than the socket's buffer, and sending would then block for ever.
-        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-            ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(timeout) + 1, 0))
-        self._connection = Connection(ours.detach())
-
-    @property
-    def pid(self) -> int:
-        return self._process.pid
+        self._unreported: PawlError | None = None
+        self.scratch = Path(tempfile.mkdtemp(prefix="pawl-"))
+        (self.scratch / "code").mkdir()
+        (self.scratch / "code" / CHILD_PACKAGE).symlink_to(Path(__file__).with_name("child"))
+        variables = variables | {"PYTHONPATH": str(self.scratch / "code"), "TMPDIR": str(self.scratch)}
+        with tempfile.NamedTemporaryFile(prefix=f"pawl-{name}-", suffix=".log", delete=False) as log:
+            self._process = ChildProcess(f"{CHILD_PACKAGE}.{module}", python, variables, log.file)
+        self.log, self.pid = Path(log.name), self._process.pid
 
     def start(self, arguments: dict[str, Any]) -> None:
         self._exchange(arguments, max(self.timeout, _START_SECONDS))
         self._is_ready, self._start_log_bytes = True, self.log.stat().st_size
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Arguments and results are of Python's own types, which both sides can unpickle."""
+        """Call a method of the engine's driver. Use only built-in types, which both environments can unpickle."""
         return self._exchange((method, arguments), self.timeout)
 
+    def take_gpu_peak(self) -> int:
+        """Return the peak GPU memory of any rank since the last call, in bytes, or 0 if the engine has failed.
+
+        The next `call` raises that failure, so that it interrupts this replica's work and not the measurement of all.
+        """
+        try:
+            return self.call("take_gpu_peak")
+        except PawlError as error:
+            self._unreported = error
+            return 0
+
     def close(self) -> None:
-        if not self._connection.closed:
-            with contextlib.suppress(OSError, EOFError):  # Asked, it removes its segments of shared memory.
-                self._connection.send(("close", ()))
-                self._connection.poll(_CLOSE_SECONDS)
-            self._kill()
+        if not self._process.connection.closed:
+            with contextlib.suppress(OSError):  # An engine that is asked to close removes its shared memory.
+                self._process.call(("close", ()), _CLOSE_SECONDS)
             self.log.unlink(missing_ok=True)
+        self._kill()
 
     def _exchange(self, message: Any, seconds: float) -> Any:
-        if self._connection.closed:
-            raise WorkerLostError(f"{self._name} has ended.")
+        if self._process.connection.closed:
+            raise self._unreported or WorkerLostError(f"{self._name} has ended.")
         try:
-            self._connection.send_bytes(pickle.dumps(message, protocol=5))
-            if not self._connection.poll(seconds):
-                raise BlockingIOError
-            outcome, result = self._connection.recv()
-        except BlockingIOError:
-            raise self._failure(
-                WorkerLostError, f"made no progress for {seconds:g} s (rollout.engine.timeout)"
-            ) from None
-        except (EOFError, OSError):
-            # Not all of it, as a start prints errors about optional packages.
-            recent = self.log.read_bytes()[self._start_log_bytes if self._is_ready else -_LAST_WORDS_BYTES :]
+            outcome, result = self._process.call(message, seconds)
+        except TimeoutError as error:
+            raise self._failure(WorkerLostError, f"{error} (rollout.engine.timeout)") from None
+        except ChildProcessError:
+            # Only the recent part of the log counts, since a start prints errors about optional packages.
+            recent = self.log.read_bytes()[self._start_log_bytes if self._is_ready else -_LOG_TAIL_BYTES :]
             errors = _ERROR_LINE.findall(recent.decode(errors="replace"))
             if errors and not self._is_ready:  # SGLang kills all its processes when one of them fails.
                 raise self._failure(PawlError, f"did not start: {errors[-1]}") from None
             raise self._failure(WorkerLostError, f"died: {errors[-1]}" if errors else "died") from None
-        except BaseException:  # Interrupted, so the next reply would be to this call.
+        except BaseException:
             self._kill()
             raise
         if outcome == "done":
@@ -106,10 +87,5 @@ class EngineProcess:
         return kind(f"{self._name} {what.rstrip('.')[:1500]}. Its log is {self.log}")
 
     def _kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)
-        self._process.wait()
-        self._connection.close()
-        for end in self._lifeline:
-            end.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._process.close()
+        shutil.rmtree(self.scratch, ignore_errors=True)

@@ -47,7 +47,7 @@ def calculator(expression: str) -> str:
 
 
 def _value(node: ast.expr) -> Fraction:
-    """Fractions, so that 0.1 + 0.2 is 0.3."""
+    """Evaluate an expression as a fraction, so that 0.1 + 0.2 is 0.3."""
     match node:
         case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
             if not isinstance(number, int) and math.isinf(number):
@@ -71,7 +71,7 @@ def _value(node: ast.expr) -> Fraction:
 def _power(base: Fraction, exponent: Fraction) -> Fraction:
     if exponent.denominator != 1:
         return Fraction(math.pow(base, exponent))
-    if (_bits(base) - 1) * abs(exponent) > _MAX_BITS:  # Before it is computed.
+    if (_bits(base) - 1) * abs(exponent) > _MAX_BITS:  # Checked first, since computing it could take for ever.
         raise OverflowError
     return base**exponent.numerator
 

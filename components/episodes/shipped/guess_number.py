@@ -2,16 +2,16 @@
 
 import re
 
-from pawl.components.data.messages import after_reasoning
 from pawl.components.episodes.base import Step
 from pawl.components.errors import InputError
 from pawl.components.records import Row
+from pawl.components.rewards.reasoning import answer_part
 
 _NUMBER = re.compile(r"(?<!\w)-?\d{1,18}(?!\d)")
 
 
 class GuessNumber:
-    """A row has `low`, `high` and `secret`. By default there are just enough guesses for halving to succeed."""
+    """An episode for rows with `low`, `high` and `secret`. By default it allows just enough guesses for halving."""
 
     def __init__(self, row: Row, guesses: int | None = None) -> None:
         if any(type(row.get(name)) is not int for name in ("low", "high", "secret")):
@@ -28,7 +28,7 @@ class GuessNumber:
 
     def step(self, reply: str) -> Step:
         self._left -= 1
-        numbers = _NUMBER.findall(after_reasoning(reply))
+        numbers = _NUMBER.findall(answer_part(reply))
         guess = int(numbers[-1]) if numbers else None
         if guess == self._secret or not self._left:
             return Step(reward=float(guess == self._secret), done=True)

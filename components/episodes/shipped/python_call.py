@@ -1,9 +1,9 @@
-"""One call of a Python tool: the code is run, and what came of it is put into words for the model."""
+"""Runs the code of one call of a Python tool, and describes the result for the model."""
 
 import ast
 import warnings
 
-from pawl.components.environments.sandbox import MAX_THREADS, Limits, run_program
+from pawl.components.sandbox.program import MAX_THREADS, Limits, run_program
 
 _SECONDS = 10
 _SHOWN_CHARACTERS = 2000
@@ -15,17 +15,17 @@ _EXCEEDED = {
 
 
 def run_for_model(code: str, isolated: bool) -> str:
-    outcome = run_program(_showing_last_value(code), Limits(seconds=_SECONDS, output_mb=1, isolated=isolated))
-    parts = [_shortened(text.rstrip()) for text in (outcome.stdout, outcome.stderr) if text.strip()]
-    if outcome.exceeded:
-        parts.append(f"The program was stopped: {_EXCEEDED[outcome.exceeded]}.")
-    elif outcome.status and not outcome.stderr:
-        parts.append(f"The program ended with status {outcome.status}.")
+    result = run_program(_showing_last_value(code), Limits(seconds=_SECONDS, output_mb=1, isolated=isolated))
+    parts = [_shortened(text.rstrip()) for text in (result.stdout, result.stderr) if text.strip()]
+    if result.exceeded:
+        parts.append(f"The program was stopped: {_EXCEEDED[result.exceeded]}.")
+    elif result.status and not result.stderr:
+        parts.append(f"The program ended with status {result.status}.")
     return "\n".join(parts) or "The program printed nothing."
 
 
 def _showing_last_value(code: str) -> str:
-    """Models expect a last expression to be shown, as in a notebook. Line numbers stay as they are."""
+    """Make the code print its last expression, as models expect of a notebook. Line numbers do not change."""
     try:
         with warnings.catch_warnings(action="ignore"):
             last = ast.parse(code).body[-1]

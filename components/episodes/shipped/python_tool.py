@@ -1,9 +1,9 @@
-"""Python for the model, in the sandbox."""
+"""A tool that runs the model's Python in the sandbox."""
 
-from pawl.components.environments.sandbox import require_isolation
 from pawl.components.episodes.shipped.python_call import run_for_model
+from pawl.components.sandbox.program import require_isolation
 
-# On import, so that it is refused before training, whether a recipe names it or the user's own class uses it.
+# Checked on import, so that a run is refused before training whether its recipe or the user's class names the tool.
 require_isolation("use the tool python_unisolated")
 
 

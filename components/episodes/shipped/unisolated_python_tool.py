@@ -1,4 +1,4 @@
-"""Python for the model, with the user's own access to files and the network. Naming it is the opt-in."""
+"""A tool that runs the model's Python with the user's access to files and the network. Naming it is the opt-in."""
 
 from pawl.components.episodes.shipped.python_call import run_for_model
 

@@ -1,1 +1,1 @@
-"""The Megatron Core trainer. Only `building` and `support` can be imported where Megatron is not installed."""
+"""The Megatron Core trainer. Only `building`, `support` and `stock_parts` can be imported without Megatron."""

@@ -1,4 +1,4 @@
-"""From a recipe and a model's files to one rank of the Megatron trainer."""
+"""The construction of one rank of the Megatron trainer from a recipe and a model's files."""
 
 import warnings
 from contextlib import AbstractContextManager, nullcontext
@@ -6,14 +6,15 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 import torch.distributed as dist
 
+from pawl.components.config.model import ModelSettings
+from pawl.components.config.parallelism import MegatronSettings, TorchSettings
+from pawl.components.core.hardware import return_freed_memory
 from pawl.components.models.files import ModelFiles
-from pawl.components.models.hardware import return_freed_memory
 from pawl.components.models.language_model import LanguageModel
-from pawl.components.recipe.megatron import MegatronSettings
-from pawl.components.recipe.parallelism import TorchSettings
-from pawl.components.recipe.schema import ModelSettings
 from pawl.components.trainers.base import Trainer, TrainerSettings
-from pawl.components.trainers.torch_building import Blueprint
+from pawl.components.trainers.torch_building import ModelSpec
+
+_formed: dict[str, object] = {}  # The layout of the process groups that exist now.
 
 
 def build_megatron_trainer(
@@ -26,35 +27,27 @@ def build_megatron_trainer(
     dtype: torch.dtype,
     with_reference: bool,
 ) -> Trainer:
-    """Megatron's process groups are global, so a process has one layout at a time."""
-    # It warns of the absence of packages that Pawl does not need.
-    with warnings.catch_warnings(action="ignore", category=UserWarning), _on(device):
-        from pawl.components.trainers.megatron.loading import load_stage
-        from pawl.components.trainers.megatron.original import Original
+    """Build this rank's trainer. Megatron's process groups are global, so a process has one layout at a time."""
+    # Megatron warns of the absence of packages that Pawl does not need.
+    with warnings.catch_warnings(action="ignore", category=UserWarning), _use_device(device):
         from pawl.components.trainers.megatron.trainer import MegatronTrainer
 
         _form_groups(backend)
-        original = Original(Blueprint(kind, files, model, TorchSettings(), device))
-        policy = load_stage(original, backend, dtype, device, value_head=len(settings.optimizers) > 1)
-        needs_copy = with_reference and model.lora is None
-        reference = load_stage(original, backend, dtype, device, frozen=True).stage if needs_copy else None
-        trainer = MegatronTrainer(original, policy, reference, settings, backend)
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated")  # Megatron's calls.
-    warnings.filterwarnings("ignore", "The next bucket's parameter all-gather")  # Heads have a buffer of their own.
+        model_spec = ModelSpec(kind, files, model, TorchSettings(), device, dtype)
+        trainer = MegatronTrainer(model_spec, backend, settings, with_reference)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated")  # Megatron calls these.
+    warnings.filterwarnings("ignore", "The next bucket's parameter all-gather")  # Heads have a separate buffer.
     return_freed_memory()
     return trainer
 
 
-def _on(device: torch.device) -> AbstractContextManager[None]:
+def _use_device(device: torch.device) -> AbstractContextManager[None]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         return nullcontext()
     from pawl.components.trainers.megatron.cpu_stand_in import standing_in
 
     return standing_in()
-
-
-_formed: dict[str, object] = {}
 
 
 def _form_groups(backend: MegatronSettings) -> None:
@@ -70,5 +63,5 @@ def _form_groups(backend: MegatronSettings) -> None:
     if _formed != (wanted := sizes | {"world": dist.group.WORLD}):
         parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(**sizes, create_gloo_process_groups=False)
-        tensor_parallel.model_parallel_cuda_manual_seed(0)  # Nothing is drawn, but its layers switch generators.
+        tensor_parallel.model_parallel_cuda_manual_seed(0)  # Nothing is drawn, but Megatron's layers switch generators.
         _formed.update(wanted)

@@ -1,6 +1,6 @@
-"""What lets Megatron, which takes CUDA for granted, run on a CPU over gloo. A GPU run never imports this.
+"""The patches that let Megatron, which assumes CUDA, run on a CPU over gloo. A GPU run never imports this.
 
-Megatron's modules are given a `torch` of their own in which CUDA means the CPU, so other code sees no change.
+Megatron's modules get a private `torch` in which CUDA means the CPU, so other code sees no change.
 """
 
 import importlib
@@ -41,9 +41,9 @@ def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda *args, **options: factory(*args, **options | {"device": "cpu"})
 
 
-def _gather_uneven(outputs: list[Tensor], own: Tensor, group: dist.ProcessGroup) -> None:
-    """gloo gathers only parts of one size."""
-    outputs[group.rank()].copy_(own)
+def _gather_uneven(outputs: list[Tensor], local: Tensor, group: dist.ProcessGroup) -> None:
+    """Gather tensors of different sizes, which gloo cannot do itself."""
+    outputs[group.rank()].copy_(local)
     for source, output in enumerate(outputs):
         dist.broadcast(output, group=group, group_src=source)
 
@@ -84,8 +84,8 @@ _REPLACED = {
 
 @contextmanager
 def standing_in() -> Iterator[None]:
-    """Build a trainer within it. Megatron's modules stay changed afterwards, but tensors get their own methods back."""
-    with patch.object(torch, "compile", lambda function: function):  # Its small fused functions would need a compiler.
+    """Patch Megatron while a trainer is built. Its modules stay patched afterwards, but `Tensor` is restored."""
+    with patch.object(torch, "compile", lambda function: function):  # Megatron's fused functions need a compiler.
         for part in ("models.gpt", "optimizer", "pipeline_parallel"):
             importlib.import_module(f"megatron.core.{part}")
     for name, module in list(sys.modules.items()):
@@ -95,7 +95,7 @@ def standing_in() -> Iterator[None]:
         owner, _, name = path.rpartition(".")
         setattr(sys.modules[f"megatron.core.{owner}"], name, replacement)
 
-    # Its advice on a CUDA setting is given once, and so counts as given.
+    # Megatron warns once about a CUDA setting, so mark that warning as already given.
     sys.modules["megatron.core.tensor_parallel.layers"].linear_with_grad_accumulation_and_async_allreduce.warned = True
 
     def type_on_cuda(tensor: Tensor, *args: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Dividing a stock model over ranks, with FSDP2 and DTensor."""
+"""The sharding of a stock model over ranks, with FSDP2 and DTensor."""

@@ -1,4 +1,4 @@
-# `prefect deploy --all` puts these on the work pool named below. Its workers need Pawl and this folder.
+# `prefect deploy --all` puts these deployments on the work pool below, whose workers need Pawl and this folder.
 definitions:
   work_pool: &work_pool
     name: pawl

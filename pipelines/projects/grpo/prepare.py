@@ -1,4 +1,4 @@
-"""Turns data/raw.jsonl into training and validation rows."""
+"""The script that splits data/raw.jsonl into training and validation rows."""
 
 import json
 import zlib
@@ -11,7 +11,7 @@ def main() -> None:
     splits: dict[str, list[str]] = {"train": [], "validation": []}
     with Path("data/raw.jsonl").open(encoding="utf-8-sig") as lines:
         for row in map(json.loads, filter(str.strip, lines)):
-            # By the question's hash, so that a row stays on its side as the data grows.
+            # The question's hash decides, so that a row stays in the same split as the data grows.
             held_out = zlib.crc32(row["question"].encode()) % 100 < HELD_OUT_PERCENT
             line = json.dumps({"prompt": row["question"], "answer": str(row["answer"])})
             splits["validation" if held_out else "train"].append(line + "\n")

@@ -1,4 +1,4 @@
-# dvc.yaml says which sections each stage depends on.
+# dvc.yaml says which sections of this file each stage depends on.
 seed: 0
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,1 +1,1 @@
-"""What runs in the environment of an engine. It has neither Pawl nor Ray, so these import only each other."""
+"""Code that runs in an engine's environment, which lacks Pawl. These modules import each other by relative imports."""

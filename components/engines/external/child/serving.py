@@ -1,4 +1,4 @@
-"""Answering Pawl's calls on the socket whose descriptor is the first argument."""
+"""The loop that answers Pawl's calls, on the socket whose descriptor is the process's first argument."""
 
 import os
 import pickle
@@ -8,33 +8,51 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
-Delta = tuple[str, list[int], list[float], bool]  # A ticket, new ids, their logprobs, and whether it has ended.
+Delta = tuple[str, list[int], list[float], bool]  # A request id, new token ids, their logprobs, and whether it ended.
 
 
 class Driver(Protocol):
-    def step(self, joining: dict[str, dict[str, Any]]) -> tuple[list[Delta], dict[str, int]]:
-        """Add these requests, and run until any has news. Also returns counts of drafts since the last call."""
+    """The calls that Pawl makes to an external engine. `ExternalEngine` is the caller."""
 
-    def abort(self, tickets: list[str]) -> None: ...
+    def step(self, joining: dict[str, dict[str, Any]]) -> tuple[list[Delta], dict[str, int]]:
+        """Add the requests and run until any has new tokens. Also return the draft counts since the last call."""
+
+    def abort(self, request_ids: list[str]) -> None: ...
+
+    def routes(self, request_ids: list[str]) -> list[bytes]:
+        """Return and forget the experts of requests that record routes, and that have ended or been aborted.
+
+        Each is int16 [tokens, layers, top_k] from the prompt's first token, and is empty if the request was waiting.
+        """
 
     def begin_update(self) -> None:
-        """Every request has ended or been aborted."""
+        """Prepare for new weights. Every request has ended or been aborted."""
 
     def load(self, bucket: dict[str, Any]) -> None:
-        """Returns once no rank needs the bucket's memory."""
+        """Load a bucket with `buckets.read_bucket`, and return once no rank needs the bucket's memory."""
 
     def end_update(self) -> None:
-        """Also forgets all cached prefixes."""
+        """Finish the weight update, and empty the prefix cache."""
 
-    def sleep(self) -> None: ...
+    def load_adapter(self, folder: str) -> None:
+        """Use the peft adapter in `folder` from now on, and empty the prefix cache. No request is running."""
 
-    def wake(self) -> None: ...
+    def sleep(self) -> None:
+        """Free the GPU memory of the weights and the cache, if it is awake. Save only an adapter's base."""
+
+    def wake_weights(self) -> None:
+        """Allocate the weights again. Unless saved, their values are undefined until an update has ended."""
+
+    def wake_cache(self) -> None: ...
+
+    def take_gpu_peak(self) -> int:
+        """Return the most bytes that any rank has had allocated on its GPU since the last call."""
 
     def close(self) -> None: ...
 
 
 def serve(start: Callable[[dict[str, Any]], Driver], refusals: tuple[type[Exception], ...] = ()) -> None:
-    """`refusals` are the engine's errors for bad input, which another try would meet again."""
+    """Build a driver and answer calls to it. `refusals` are the engine's errors for bad input, never retried."""
     connection = Connection(int(sys.argv[1]))
     os.set_inheritable(connection.fileno(), False)  # Pawl learns of this process's death when the socket closes.
 

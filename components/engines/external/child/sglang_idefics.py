@@ -25,5 +25,5 @@ class Idefics3Decoder(LlamaForCausalLM):
         return self.logits_processor(input_ids, hidden, self.lm_head, forward_batch)
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-        own = ((name, x) for name, x in weights if not name.startswith(("model.vision_model.", "model.connector.")))
-        super().load_weights((name.replace("model.text_model.", "model."), x) for name, x in own)
+        text = ((name, x) for name, x in weights if not name.startswith(("model.vision_model.", "model.connector.")))
+        super().load_weights((name.replace("model.text_model.", "model."), x) for name, x in text)

@@ -1,4 +1,4 @@
-"""A prompt with images, as SGLang's own processor would leave it."""
+"""A replacement for SGLang's image processor, which builds its inputs from the features that Pawl sends."""
 
 from typing import Any
 
@@ -10,14 +10,14 @@ from .buckets import read_features
 
 
 def replace_processor(requests: dict[str, dict[str, Any]]) -> None:
-    """Call it before the engine starts. `requests` will hold, by ticket, those with images that have yet to be sent."""
+    """Patch SGLang before it starts. The caller keeps the unsent requests that have images in `requests`, by id."""
 
     def create(self: Any, request: Any, text: Any, token_ids: Any, embeddings: Any, _: Any, *rest: Any) -> Any:
-        own = requests.pop(request.rid, None)
-        return usual(self, request, text, token_ids, embeddings, own and _inputs(own, self.model_config), *rest)
+        sent = requests.pop(request.rid, None)
+        return original(self, request, text, token_ids, embeddings, sent and _inputs(sent, self.model_config), *rest)
 
     manager = tokenizer_manager.TokenizerManager
-    usual, manager._create_tokenized_object = manager._create_tokenized_object, create
+    original, manager._create_tokenized_object = manager._create_tokenized_object, create
     for name in ("import_processors", "register_token_space_models", "get_processor_wrapper", "get_mm_processor"):
         setattr(tokenizer_manager, name, lambda *_, **__: None)
 
@@ -29,7 +29,8 @@ def _inputs(request: dict[str, Any], model: Any) -> Any:
         offsets = [(start, start + image["length"] - 1) for start in image["starts"]]
         items.append(MultimodalDataItem(modality=Modality.IMAGE, offsets=offsets, precomputed_embeddings=features))
         items[-1].set_identity(bytes.fromhex(image["sha256"]))
-    inputs = MultimodalProcessorOutput(mm_items=items, input_ids=token_ids, im_token_id=model.hf_config.image_token_id)
+    placeholder = token_ids[request["images"][0]["starts"][0]]
+    inputs = MultimodalProcessorOutput(mm_items=items, input_ids=token_ids, im_token_id=placeholder)
     if "positions" in request:
         inputs.mrope_positions = torch.tensor(request["positions"])
         inputs.mrope_position_delta = (inputs.mrope_positions.max() + 1 - len(token_ids)).view(1, 1)

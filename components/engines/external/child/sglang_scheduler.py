@@ -1,11 +1,15 @@
-"""What Pawl adds to each of SGLang's ranks, through its hooks for samplers and weight loaders."""
+"""Pawl's additions to each of SGLang's ranks, installed through its hooks for samplers and weight loaders."""
 
 import pickle
 from typing import Any
 
 import torch
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.distributed.parallel_state import get_tp_group
 from sglang.srt.layers.sampler import Sampler, register_sampler_backend, sampling_from_probs_torch
-from sglang.srt.managers.scheduler import run_scheduler_process
+from sglang.srt.lora import lora
+from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
+from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.models.registry import ModelRegistry
 from torch import Tensor
 
@@ -14,10 +18,11 @@ from .sglang_idefics import Idefics3Decoder
 
 _JOINED: dict[str, tuple[Any, ...]] = {f"{part}_proj": ("qkv_proj", part) for part in "qkv"}
 _JOINED |= {"gate_proj": ("gate_up_proj", 0), "up_proj": ("gate_up_proj", 1)}
+_LATENT_HALVES = ("q_a_proj", "kv_a_proj_with_mqa")
 
 
 class FilteringSampler(Sampler):
-    """SGLang's own reports logprobs from before top-k and top-p, and takes top-p from before top-k."""
+    """A sampler that filters first. SGLang's reports logprobs from before top-k and top-p, and top-p ignores top-k."""
 
     def forward(self, logits_output: Any, sampling_info: Any, *rest: Any, **named: Any) -> Tensor:
         if sampling_info.facts.truncates and not sampling_info.facts.all_greedy:
@@ -25,15 +30,22 @@ class FilteringSampler(Sampler):
         return super().forward(logits_output, sampling_info, *rest, **named)
 
     def _sample_from_probs(self, probs: Tensor, sampling_info: Any, positions: Tensor, _: bool) -> tuple[Tensor, None]:
-        """One way to draw for every batch, or a request's tokens would depend on its neighbours' settings."""
+        """Draw in the same way for every batch, or a request's tokens would depend on the other requests' settings."""
         tokens = sampling_from_probs_torch(probs, sampling_info.sampling_seeds, positions)
         if sampling_info.facts.any_greedy:
             tokens = torch.where(sampling_info.top_ks == 1, probs.argmax(-1).to(tokens.dtype), tokens)
         return tokens, None
 
 
+class AdapterLoader(DefaultModelLoader):
+    """A loader that reads an adapter's files, even if the model was started with random weights."""
+
+    def __init__(self, _: Any) -> None:
+        super().__init__(LoadConfig())
+
+
 def _filter(logits: Tensor, sampling_info: Any) -> None:
-    """In place. As in the trainer, equal logits are kept or removed together. A top-k of 1 is SGLang's greedy."""
+    """Apply top-k and top-p in place. Equal logits stay or go together, as in the trainer. Top-k 1 means greedy."""
     size, top_ks, top_ps = logits.shape[-1], sampling_info.top_ks[:, None].long(), sampling_info.top_ps[:, None]
     ranked = logits.sort(descending=True).values
     floor = ranked.gather(1, torch.where(top_ks == 1, size, top_ks.clamp(max=size)) - 1)
@@ -45,24 +57,49 @@ def _filter(logits: Tensor, sampling_info: Any) -> None:
 
 
 def load_bucket(model: Any, named_tensors: list[tuple[str, Tensor]]) -> None:
-    """The one name says where the real tensors are."""
+    """Load a bucket of weights. SGLang passes one empty tensor, whose name encodes where the real tensors are."""
     ((description, _),) = named_tensors
-    tensors = dict(read_bucket(pickle.loads(bytes.fromhex(description))))
+    tensors = dict(read_bucket(pickle.loads(bytes.fromhex(description)), get_tp_group()))
     if any(kind.__name__ == "LlamaForCausalLM" for kind in type(model).__mro__):
         for name in [name for name in tensors if name.endswith(".weight_scale_inv")]:
             _load_scales(model, name, tensors.pop(name))
+    if type(model).__name__ == "Glm4MoeLiteForCausalLM" and model.config.q_lora_rank:
+        for name in [name for name in tensors if name.split(".")[-2] in _LATENT_HALVES]:
+            _load_latent_half(model, name, tensors.pop(name))
     model.load_weights(list(tensors.items()))
+    if any(name.endswith(".router.scale") for name in tensors):
+        for module in model.modules():
+            if hasattr(module, "fuse_scale"):  # Gemma 4's routers would keep the scale of their first pass.
+                module.fuse_scale()
+
+
+def _load_latent_half(model: Any, name: str, tensor: Tensor) -> None:
+    """Load one of two joined projections directly, since GLM 4.7 Flash's loader drops one that comes alone."""
+    parent, layer, leaf = name.rsplit(".", 2)
+    joined = model.get_parameter(f"{parent}.fused_qkv_a_proj_with_mqa.{leaf}").data
+    joined.narrow(0, 0 if layer == _LATENT_HALVES[0] else -len(tensor), len(tensor)).copy_(tensor)
 
 
 def _load_scales(model: Any, name: str, scales: Tensor) -> None:
-    """Llama's loader gives the scales of FP8 blocks a name that its layers lack, and then passes over them."""
+    """Load FP8 block scales directly, since SGLang's Llama loader misnames them and then skips them."""
     parent, layer, leaf = name.rsplit(".", 2)
     joined, *part = _JOINED.get(layer, (layer,))
     parameter = model.get_parameter(f"{parent}.{joined}.{leaf}")
     parameter.weight_loader(parameter, scales, *part)
 
 
+def _state_with_gpu_peak(scheduler: Any, request: Any) -> Any:
+    """Add the peak GPU memory to a rank's internal state, since SGLang allows no new calls to its ranks."""
+    answer = scheduler.internal_state.get_internal_state(request)
+    if torch.cuda.is_initialized():
+        answer.internal_state["pawl_gpu_peak"] = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+    return answer
+
+
 def run(*arguments: Any, **named: Any) -> None:
     register_sampler_backend("pytorch", FilteringSampler)  # The name that its deterministic mode insists on.
     ModelRegistry.models |= {f"{name}ForConditionalGeneration": Idefics3Decoder for name in ("Idefics3", "SmolVLM")}
+    Scheduler.get_internal_state = _state_with_gpu_peak
+    lora.DefaultModelLoader = AdapterLoader
     run_scheduler_process(*arguments, **named)

@@ -1,0 +1,1 @@
+"""Chat templates: rendering conversations, and choosing the tokens to train on."""

@@ -1,0 +1,1 @@
+"""The built-in datasets, which are generated from a seed."""

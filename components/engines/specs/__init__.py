@@ -1,0 +1,1 @@
+"""One `EngineSpec` for each value of `rollout.engine.type`."""

@@ -1,1 +1,0 @@
-"""What turns completions into rewards."""

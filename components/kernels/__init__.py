@@ -1,0 +1,1 @@
+"""Tuned kernels, and the check that admits each of them on the device at hand."""

@@ -1,0 +1,1 @@
+"""Rollouts: sampling groups of completions or episodes from an engine."""

@@ -1,0 +1,1 @@
+"""The shapes of dataset rows: their columns, messages and tool calls."""

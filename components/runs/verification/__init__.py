@@ -1,0 +1,1 @@
+"""The comparison of a stored step with the same step computed again."""

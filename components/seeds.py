@@ -1,8 +1,0 @@
-"""Randomness derived from what is being drawn, never from what a process did before."""
-
-import hashlib
-
-
-def derive_seed(seed: int, *path: int | str) -> int:
-    digest = hashlib.sha256(repr((seed, *path)).encode()).digest()
-    return int.from_bytes(digest[:8], "little") >> 1

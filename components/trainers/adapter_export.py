@@ -1,0 +1,19 @@
+"""The export of a model with its adapters merged, by one process that reads the base from its files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pawl.components.models.adapter import Adapter
+from pawl.components.models.merging import merged_weights
+from pawl.components.trainers.model_writer import write_model
+
+
+def export_merged(adapter: Adapter, trained: Mapping[str, Tensor], folder: Path, device: torch.device) -> None:
+    """Write the policy in float32, given the adapter's whole `trained` tensors. `device` does the arithmetic."""
+    stock = adapter.source.blank()
+    blanks = stock.weights()
+    weights = ((name, x.to(blanks[name].dtype)) for name, x in merged_weights(adapter, trained, device))
+    write_model(folder, stock.module, blanks, weights)

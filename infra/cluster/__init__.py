@@ -1,0 +1,1 @@
+"""The Ray cluster: starting it, placing workers and staging files."""

@@ -1,0 +1,1 @@
+"""The state and decisions of the process that drives a run."""

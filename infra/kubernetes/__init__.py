@@ -1,1 +1,0 @@
-"""Runs on Kubernetes, as KubeRay's resources."""

@@ -1,0 +1,1 @@
+"""Pools of Ray workers, and how they share devices and weights."""

@@ -1,0 +1,1 @@
+"""The set-up of a process: its environment, memory, signals and forking."""

@@ -1,0 +1,1 @@
+"""Job definitions for Slurm and Kubernetes."""

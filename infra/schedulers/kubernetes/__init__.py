@@ -1,0 +1,1 @@
+"""KubeRay manifests, and the client that submits them."""

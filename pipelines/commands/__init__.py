@@ -1,0 +1,1 @@
+"""The functions of `pawl.pipelines`, each in the module of its name."""

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from pawl import pipelines
-from pawl.cli.output import ProgressPrinter
+from pawl.cli.progress import ProgressPrinter
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"

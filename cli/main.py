@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from pawl.cli import commands, launch_commands  # noqa: F401 (importing a module registers its commands)
+from pawl.cli import commands  # noqa: F401 (importing the package registers the commands)
 from pawl.cli.app import app
 from pawl.components.errors import InputError, PawlError, RunStoppedError
 from pawl.components.secrets import masked

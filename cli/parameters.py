@@ -30,3 +30,4 @@ def overrides_argument(help: str) -> Any:
 RecipeName = Annotated[str, argument("RECIPE", RECIPE_HELP)]
 Overrides = Annotated[list[str], overrides_argument("Overrides of recipe keys, such as train.steps=20.")]
 Json = Annotated[bool, flag("--json", "Print JSON.")]
+RunDir = Annotated[str, argument("DIR", "A run directory.")]

@@ -12,6 +12,7 @@ _MODULE_OF = {"rerun": "fork", "build_projection": "projection", "show_projectio
 
 __all__ = [
     "build_projection",
+    "chat",
     "check",
     "doctor",
     "evaluate",
@@ -22,11 +23,14 @@ __all__ = [
     "install_engine",
     "list_recipes",
     "node",
+    "pipeline",
+    "report",
     "rerun",
     "score",
     "serve",
     "show_projection",
     "status",
+    "sweep",
     "train",
     "ui",
     "verify",
@@ -34,6 +38,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from pawl.pipelines import kubernetes, slurm  # noqa: F401
+    from pawl.pipelines.commands.chat import chat
     from pawl.pipelines.commands.check import check
     from pawl.pipelines.commands.doctor import doctor
     from pawl.pipelines.commands.evaluate import evaluate
@@ -44,10 +49,13 @@ if TYPE_CHECKING:
     from pawl.pipelines.commands.install_engine import install_engine
     from pawl.pipelines.commands.list_recipes import list_recipes
     from pawl.pipelines.commands.node import node
+    from pawl.pipelines.commands.pipeline import pipeline
     from pawl.pipelines.commands.projection import build_projection, show_projection
+    from pawl.pipelines.commands.report import report
     from pawl.pipelines.commands.score import score
     from pawl.pipelines.commands.serve import serve
     from pawl.pipelines.commands.status import status
+    from pawl.pipelines.commands.sweep import sweep
     from pawl.pipelines.commands.train import train
     from pawl.pipelines.commands.ui import ui
     from pawl.pipelines.commands.verify import verify

@@ -18,7 +18,7 @@ def recipe(toy, tmp_path, monkeypatch):
 
 
 def test_the_driver_is_spared_the_imports_that_only_a_model_needs():
-    modules = "pawl.cli.main, pawl.cli.reports, pawl.pipelines.commands.train, pawl.flows.training_run"
+    modules = "pawl.cli.main, pawl.cli.run_summary, pawl.pipelines.commands.train, pawl.flows.training_run"
     script = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert {"transformers.modeling_utils", "torch._dynamo", "torch.distributed.tensor", "peft"}.isdisjoint(loaded)

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from pawl import pipelines
-from pawl.cli.reports import check_lines
+from pawl.cli.commands.check import check_lines
 from pawl.components.errors import InputError
 from pawl.components.preflight.recipe import refuse_broken_code, try_everything
 from pawl.components.recipe.load import load_recipe

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoConfig
 
 from pawl import pipelines
-from pawl.cli.reports import check_lines
+from pawl.cli.commands.check import check_lines
 from pawl.components.config.engine import EngineSettings
 from pawl.components.engines.external.gpu_memory import ReplicaNeeds, gpu_fraction
 from pawl.components.errors import InputError

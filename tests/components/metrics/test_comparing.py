@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pawl.cli.reports import evaluation_report, status_lines
+from pawl.cli.commands.evaluate import evaluation_report
+from pawl.cli.run_summary import status_lines
 from pawl.components.config.schema import CheckpointSettings
 from pawl.components.core import files
 from pawl.components.metrics.evaluation import permutation_p_value

@@ -9,8 +9,9 @@ from typer import Context, Option
 
 from pawl import pipelines
 from pawl.cli.app import CLUSTERS, command, group
-from pawl.cli.output import ProgressPrinter, field_lines, print_note, print_report, table_lines, until_interrupted
+from pawl.cli.output import field_lines, print_note, print_report, table_lines, until_interrupted
 from pawl.cli.parameters import Json, Overrides, RecipeName, argument, flag, option, overrides_argument
+from pawl.cli.progress import ProgressPrinter
 from pawl.components.errors import InputError
 
 Address = Annotated[str, option("IP", "The address at which other nodes reach this machine.")]

@@ -1,0 +1,1 @@
+"""`pawl chat`, which talks to a model."""

@@ -1,0 +1,1 @@
+"""`pawl pipeline`, which runs the stages of a pipeline file."""

@@ -1,0 +1,1 @@
+"""`pawl report`, which writes a page about runs."""

@@ -1,0 +1,1 @@
+"""`pawl sweep`, which trains a run for each combination of values."""

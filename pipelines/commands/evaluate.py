@@ -20,10 +20,10 @@ from pawl.components.models.files import find_files
 from pawl.components.recipe.load import load_recipe
 from pawl.components.runs.inputs import open_held_out
 from pawl.components.runs.stored_recipes import stored_pins, stored_recipe
+from pawl.components.runs.weights import chosen_step, find_run, model_folder
 from pawl.components.storage.outputs import OutputFile, is_evaluation_metrics, is_evaluation_samples
 from pawl.infra.process.environment import prepare_environment
 from pawl.infra.remote.dvc_data import read_repository
-from pawl.pipelines.commands.export import chosen_step, find_run, model_folder
 from pawl.pipelines.launch.recipe_source import RecipeSource, resolve_recipe
 
 PathText = str | os.PathLike[str]

@@ -1,0 +1,87 @@
+"""The weights of a run or a checkpoint, as a folder in Hugging Face format."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from pawl.components.config.parallelism import TorchSettings
+from pawl.components.core.pins import pinned
+from pawl.components.errors import DamagedError, InputError
+from pawl.components.models.adapter_files import adapter_digest, find_adapter
+from pawl.components.models.files import inspect_model, model_digest
+from pawl.components.recipe.load import load_recipe
+from pawl.components.runs.export import complete_adapter_folder, complete_model_folder
+from pawl.components.runs.forks import as_ranges
+from pawl.components.runs.stored_recipes import stored_pins, stored_recipe
+from pawl.components.storage.run_directory import RunDirectory
+
+
+def find_run(path: Path) -> tuple[RunDirectory, int | None] | None:
+    """Return the run that a path names and, if it names a checkpoint, the step. Return None for other paths."""
+    path = Path(os.path.normpath(path.absolute()))
+    if RunDirectory(path).lineage_file.is_file():
+        return RunDirectory(path), None
+    directory, number = RunDirectory(path.parent.parent), path.name.removeprefix("step-")
+    is_checkpoint = path.parent == directory.checkpoints.folder and number.isdigit()
+    return (directory, int(number)) if is_checkpoint and directory.lineage_file.is_file() else None
+
+
+def chosen_step(directory: RunDirectory, wanted: int | None) -> int:
+    """Return the wanted step if it has a checkpoint or is the final model's. The default is the newest such step."""
+    steps = sorted({*directory.checkpoints.complete(), *filter(None, [_final_step(directory)])})
+    if not steps or (wanted is not None and wanted not in steps):
+        problem = "no checkpoint" + (f" of step {wanted}. It has {as_ranges(steps)}" if steps else "")
+        raise InputError(f"{directory.path} has {problem}.")
+    return steps[-1] if wanted is None else wanted
+
+
+def model_folder(directory: RunDirectory, step: int, overrides: Sequence[str], scratch: Path) -> Path:
+    """Return the run's `model/` if it is intact and from this step. Otherwise export the checkpoint to `scratch`."""
+    if is_exported(directory, step):
+        return directory.model_folder
+    write_checkpoint(directory, step, overrides, scratch)
+    return scratch
+
+
+def is_exported(directory: RunDirectory, step: int) -> bool:
+    """Return whether the run's `model/` is intact and from this step."""
+    errors = directory.checksums.find_errors(directory.model_folder, directory.adapter_folder)
+    return step == _final_step(directory) and not any(errors)
+
+
+def write_checkpoint(
+    directory: RunDirectory, step: int, overrides: Sequence[str], folder: Path, adapter_only: bool = False
+) -> None:
+    """Check a checkpoint and its base model, and write them into `folder`. `overrides` say where files have moved."""
+    recipe, lineage = load_recipe(stored_recipe(directory, step), overrides), directory.read_lineage()
+    if error := directory.checkpoints.find_error(step):
+        raise DamagedError(f"The checkpoint of step {step} cannot be used: {error}.")
+    with pinned(stored_pins(directory)):
+        model, lora = inspect_model(recipe.model)[0], recipe.model.lora
+        digests = {"model": model_digest(model.files.folder), "tokenizer": model.tokenizer_digest}
+        if lora and lora.adapter:
+            digests["starting adapter"] = adapter_digest(find_adapter(lora.adapter))
+        for name, digest in digests.items():
+            if digest != lineage.hashes.get(name):
+                raise InputError(f"The {name} of {recipe.model.name} is not the one that {directory.path} began with.")
+
+        import torch
+        from transformers.utils import logging
+
+        from pawl.components.runs.backends import model_kind
+        from pawl.components.trainers.checkpoint_export import export_checkpoint
+        from pawl.components.trainers.torch_building import ModelSpec
+
+        logging.disable_progress_bar()
+        kind = model_kind(recipe, "policy", model.files)
+        model_spec = ModelSpec(kind, model.files, recipe.model, TorchSettings(), torch.device("cpu"))
+        export_checkpoint(model_spec, directory.checkpoints.path(step), folder, adapter_only)
+    if not adapter_only:
+        complete_model_folder(folder, recipe, model)
+    if lora:
+        complete_adapter_folder(folder if adapter_only else folder / "adapter", recipe, model)
+
+
+def _final_step(directory: RunDirectory) -> int | None:
+    final = directory.read_lineage().final_model
+    return final.step if final and (directory.model_folder / "config.json").is_file() else None

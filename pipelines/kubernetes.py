@@ -10,6 +10,7 @@ from typing import Any
 from pawl.components.config.schema import Recipe
 from pawl.components.core.handles import Listener
 from pawl.components.errors import InputError, PawlError
+from pawl.components.recipe.overrides import Override, override_texts
 from pawl.components.recipe.presets import short_mapping
 from pawl.components.runs.stored_recipes import RecipeOrigin
 from pawl.infra.schedulers.kubernetes import manifests, project
@@ -26,7 +27,7 @@ _POLL_SECONDS = 5
 
 def check(
     recipe: RecipeSource,
-    *overrides: str,
+    *overrides: Override,
     infra: PathText = DEFAULT_FILE,
     name: str | None = None,
     listener: Listener = lambda event: None,
@@ -42,7 +43,7 @@ def check(
 
 def run(
     recipe: RecipeSource,
-    *overrides: str,
+    *overrides: Override,
     infra: PathText = DEFAULT_FILE,
     name: str | None = None,
     dry_run: bool = False,
@@ -71,18 +72,20 @@ def run(
     return made
 
 
-def status(name: str | None = None, *overrides: str, infra: PathText = DEFAULT_FILE) -> list[dict[str, Any]]:
+def status(name: str | None = None, *overrides: Override, infra: PathText = DEFAULT_FILE) -> list[dict[str, Any]]:
     """Describe the named job or cluster, or else all of Pawl's jobs and standing clusters in the namespace."""
-    kubectl = Kubectl(load_infrastructure(Path(infra), overrides))
+    kubectl = Kubectl(load_infrastructure(Path(infra), override_texts(overrides)))
     found = kubectl.find("rayjobs,rayclusters", f"{OWNER}={resource_name(name)}" if name else OWNER)
     if name and not found:
         raise InputError(f"There is no job or cluster {resource_name(name)} in this namespace.")
     return [_described(item) for item in found if not item["metadata"].get("ownerReferences")]
 
 
-def wait(name: str, *overrides: str, infra: PathText = DEFAULT_FILE, listener: Listener = lambda event: None) -> None:
+def wait(
+    name: str, *overrides: Override, infra: PathText = DEFAULT_FILE, listener: Listener = lambda event: None
+) -> None:
     """Wait until a job has ended. Raise `PawlError` unless it finished its run."""
-    kubectl, last = Kubectl(load_infrastructure(Path(infra), overrides)), None
+    kubectl, last = Kubectl(load_infrastructure(Path(infra), override_texts(overrides))), None
     while job := kubectl.get("rayjob", resource_name(name)):
         if (now := _described(job))["state"] != last:
             listener(f"{now['name']}: {(last := now['state'])}")
@@ -95,10 +98,10 @@ def wait(name: str, *overrides: str, infra: PathText = DEFAULT_FILE, listener: L
 
 
 def logs(
-    name: str, *overrides: str, infra: PathText = DEFAULT_FILE, role: str = "driver", follow: bool = False
+    name: str, *overrides: Override, infra: PathText = DEFAULT_FILE, role: str = "driver", follow: bool = False
 ) -> None:
     """Print the logs of a job's pods. `role` is driver, head, worker or the name of a daemon."""
-    settings = load_infrastructure(Path(infra), overrides)
+    settings = load_infrastructure(Path(infra), override_texts(overrides))
     owner = resource_name(name) if role == "driver" or not settings.cluster else settings.cluster
     if role not in ("driver", "head", "worker", *settings.daemons):
         raise InputError(f"--role must be one of {', '.join(['driver', 'head', 'worker', *settings.daemons])}")
@@ -109,9 +112,9 @@ def logs(
     kubectl.show_logs(selector, follow)
 
 
-def stop(name: str, *overrides: str, infra: PathText = DEFAULT_FILE) -> list[str]:
+def stop(name: str, *overrides: Override, infra: PathText = DEFAULT_FILE) -> list[str]:
     """Delete a job, and return the deleted resources. The run directory stays, so `run` continues the run."""
-    kubectl = Kubectl(load_infrastructure(Path(infra), overrides))
+    kubectl = Kubectl(load_infrastructure(Path(infra), override_texts(overrides)))
     if not (deleted := kubectl.delete("rayjobs,configmaps", f"--selector={OWNER}={resource_name(name)}")):
         raise InputError(f"There is no job {resource_name(name)} in this namespace.")
     return deleted
@@ -119,7 +122,7 @@ def stop(name: str, *overrides: str, infra: PathText = DEFAULT_FILE) -> list[str
 
 def cluster_up(
     recipe: RecipeSource,
-    *overrides: str,
+    *overrides: Override,
     infra: PathText = DEFAULT_FILE,
     dry_run: bool = False,
     listener: Listener = lambda event: None,
@@ -144,25 +147,27 @@ def cluster_up(
     return made
 
 
-def cluster_down(*overrides: str, infra: PathText = DEFAULT_FILE) -> list[str]:
+def cluster_down(*overrides: Override, infra: PathText = DEFAULT_FILE) -> list[str]:
     """Delete the standing cluster and its daemons, and return the deleted resources."""
-    settings = load_infrastructure(Path(infra), overrides)
+    settings = load_infrastructure(Path(infra), override_texts(overrides))
     name, kubectl = _cluster_name(settings, infra), Kubectl(settings)
     if busy := _jobs_on(kubectl, name):
         raise InputError(f"The job {busy[0]} is under way on {name}. Stop it first: pawl k8s stop {busy[0]}")
     return kubectl.delete("rayclusters,deployments,services,configmaps", f"--selector={OWNER}={name}")
 
 
-def infra_overrides(overrides: Sequence[str]) -> list[str]:
+def infra_overrides(overrides: Sequence[Override]) -> list[str]:
     """Return the overrides that apply to the infrastructure file, and not to the recipe."""
-    return [override for override in overrides if override.startswith(PREFIX)]
+    return [override for override in override_texts(overrides) if override.startswith(PREFIX)]
 
 
 def _open(
-    recipe: RecipeSource, overrides: Sequence[str], infra: PathText, listener: Listener
+    recipe: RecipeSource, overrides: Sequence[Override], infra: PathText, listener: Listener
 ) -> tuple[Infrastructure, Recipe]:
     settings = load_infrastructure(Path(infra), infra_overrides(overrides))
-    return settings, resolve_for_job(recipe, [x for x in overrides if not x.startswith(PREFIX)], listener)
+    return settings, resolve_for_job(
+        recipe, [x for x in override_texts(overrides) if not x.startswith(PREFIX)], listener
+    )
 
 
 def _job(source: RecipeSource, recipe: Recipe, infra: Infrastructure, name: str | None) -> Job:

@@ -11,6 +11,7 @@ from typing import Any
 from pawl.components.core.handles import Listener
 from pawl.components.core.secret_checks import require_no_secret
 from pawl.components.errors import InputError
+from pawl.components.recipe.overrides import Override
 from pawl.components.runs.stored_recipes import refuse_takeover
 from pawl.components.storage.outputs import OutputFile
 from pawl.components.storage.run_directory import RunDirectory
@@ -21,7 +22,7 @@ from pawl.pipelines.launch import recipe_source
 
 def run(
     recipe: recipe_source.RecipeSource,
-    *overrides: str,
+    *overrides: Override,
     run_dir: str | os.PathLike[str] | None = None,
     options: SlurmOptions = SlurmOptions(),  # noqa: B008 (frozen)
     dry_run: bool = False,

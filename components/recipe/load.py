@@ -20,6 +20,7 @@ from pawl.components.core.paths import is_pattern, matching_paths
 from pawl.components.core.text import read_text
 from pawl.components.errors import InputError
 from pawl.components.recipe.keys import CHOICES, alternatives, field_at, section_for, sections, tags, takes_list
+from pawl.components.recipe.overrides import Override, override_texts
 from pawl.components.recipe.presets import apply_preset
 from pawl.components.recipe.rules import conflicts
 from pawl.components.recipe.suggestions import suggestion
@@ -27,6 +28,7 @@ from pawl.components.recipe.yaml_text import MAX_CHARACTERS, parse_yaml
 
 DEFAULT_STEPS = 100
 _REFERENCES = ("function", "episode", "tools", "transform")  # Keys whose values look like file.py:name.
+_NOT_LITERAL = ("null", "", "'null'", "''")  # A key that takes text reads only these as YAML.
 _OTHER_LENGTH = {"train.steps": "epochs", "train.epochs": "steps"}
 
 
@@ -41,7 +43,7 @@ class RecipeError(InputError):
         return type(self), (self.name, self.problems)
 
 
-def load_recipe(source: Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(source: Path | Mapping[str, Any], overrides: Sequence[Override] = ()) -> Recipe:
     """Load and check a recipe, or raise `RecipeError`.
 
     A path in a file is looked for beside that file first. A path in a mapping or an override is looked for in the
@@ -52,8 +54,9 @@ def load_recipe(source: Path | Mapping[str, Any], overrides: Sequence[str] = ())
     if not isinstance(raw, dict):
         raise InputError(f"{name}: a recipe is a mapping of sections, such as model and data")
     raw = _with_paths(copy.deepcopy(raw), source.parent if isinstance(source, Path) else Path.cwd())
-    _drop_replaced_environment(raw, overrides)
-    for override in overrides:
+    texts = override_texts(overrides)
+    _drop_replaced_environment(raw, texts)
+    for override in texts:
         apply_override(raw, override)
     recipe = typed_recipe(raw, name)
     if problems := list(conflicts(_without_former_defaults(recipe))):
@@ -114,7 +117,7 @@ def apply_override(raw: dict[str, Any], override: str) -> None:
         section = section[slot]
     field = field_at(dotted)
     is_name = _is_shorthand(text, field) and not text.startswith(("{", "[", "'", '"'))  # *.jsonl is not YAML.
-    is_text = field is not None and (is_name or str in alternatives(field)) and text not in ("null", "")
+    is_text = field is not None and (is_name or str in alternatives(field)) and text not in _NOT_LITERAL
     section[_slot(section, names)] = value = text if is_text else parse_yaml(text, f"override {dotted}")
     if dotted in _OTHER_LENGTH and value is not None:
         section.pop(_OTHER_LENGTH[dotted], None)

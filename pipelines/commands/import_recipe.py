@@ -5,13 +5,14 @@ import textwrap
 from pathlib import Path
 
 from pawl.components.errors import InputError
+from pawl.components.recipe.overrides import Override
 from pawl.components.storage.outputs import OutputFile
 from pawl.pipelines.launch.recipe_source import resolve, short_text
 
 
 def import_recipe(
     file: str | os.PathLike[str],
-    *overrides: str,
+    *overrides: Override,
     output: str | os.PathLike[str] | None = None,
     recipe_only: bool = False,
 ) -> str:

@@ -13,6 +13,7 @@ from pawl.components.core.handles import STAGES, Listener
 from pawl.components.core.pins import pinned
 from pawl.components.engines.capabilities import sampling_is_deterministic
 from pawl.components.errors import InputError
+from pawl.components.recipe.overrides import Override, override_texts
 from pawl.components.runs.forks import as_ranges, checkpoint_before, create_fork, forkable_steps
 from pawl.components.runs.inputs import Inputs, open_inputs
 from pawl.components.runs.lineage import describe_lineage, differences, reward_changes
@@ -36,7 +37,7 @@ _FOR_A_TRIAL = ("validation.max_rows=1", "checkpoint={}", "logging={}")
 
 def verify(
     run_dir: str | os.PathLike[str],
-    *overrides: str,
+    *overrides: Override,
     step: int | None = None,
     replay: bool = True,
     listener: Listener = lambda event: None,
@@ -47,15 +48,15 @@ def verify(
     also has the `reason` and the `tolerance`. If that needs samples that were pruned, it is None, with a `reason`.
     `overrides` say where inputs have moved.
     """
-    directory = RunDirectory.existing(Path(run_dir))
+    directory, texts = RunDirectory.existing(Path(run_dir)), override_texts(overrides)
     prepare_environment()
     with directory.owned():
-        errors = [*_file_errors(directory), *_input_errors(directory, overrides)]
+        errors = [*_file_errors(directory), *_input_errors(directory, texts)]
         result: dict[str, Any] = {"faults": errors, "replayed_step": None, "compared": [], "check": None}
         if replay and not errors and directory.metrics.last_step() > 0:
             chosen = _chosen_step(directory, step)
             listener(f"The files match their hashes. Doing step {chosen} again.")
-            findings, kind = _replay(directory, chosen, overrides, listener)
+            findings, kind = _replay(directory, chosen, texts, listener)
             if step is not None and not findings:
                 raise InputError(f"Step {step} of {directory.path} cannot be done again, because {kind['reason']}.")
             for name, detail in findings.items():

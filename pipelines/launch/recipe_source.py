@@ -14,6 +14,7 @@ from pawl.components.core.secret_checks import require_no_secret
 from pawl.components.core.text import read_text
 from pawl.components.errors import InputError
 from pawl.components.recipe.load import load_recipe
+from pawl.components.recipe.overrides import Override, override_texts
 from pawl.components.recipe.presets import short_mapping
 from pawl.components.recipe.yaml_text import MAX_CHARACTERS, parse_yaml
 from pawl.components.runs.stored_recipes import RecipeOrigin
@@ -31,28 +32,27 @@ def shipped_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted((Path(__file__).parents[1] / "recipes").glob("*.yaml"))}
 
 
-def resolve_recipe(source: RecipeSource, overrides: Sequence[str]) -> Recipe:
+def resolve_recipe(source: RecipeSource, overrides: Sequence[Override]) -> Recipe:
     return resolve(source, overrides)[0]
 
 
 def resolve(
-    source: RecipeSource, overrides: Sequence[str], looking_at: Looking = "machine"
+    source: RecipeSource, overrides: Sequence[Override], looking_at: Looking = "machine"
 ) -> tuple[Recipe, "RecipeTranslation | None"]:
     """Return the checked recipe and, for a NeMo RL file, its translation.
 
     A few NeMo RL keys depend on the model or on the machine. `looking_at` says which of those may be inspected.
     """
-    require_no_secret(" ".join(map(str, overrides)), "An override")
-    if others := [override for override in overrides if not isinstance(override, str)]:
-        raise InputError(f"{others[0]!r} is not an override: give each as text, as in 'train.steps=20'")
+    texts = override_texts(overrides)
+    require_no_secret(" ".join(texts), "An override")
     found, translation = source if isinstance(source, Mapping) else _recipe_file(source), None
     if isinstance(found, Path) and _is_nemo_rl(found):
         from pawl.pipelines.nemo.inspection import inspect_model, inspect_model_and_machine
         from pawl.pipelines.nemo.translation import translate
 
         inspect = {"model": inspect_model, "machine": inspect_model_and_machine}.get(looking_at)
-        translation = translate(found, overrides, inspect)
-    recipe = translation.recipe if translation else load_recipe(found, overrides)
+        translation = translate(found, texts, inspect)
+    recipe = translation.recipe if translation else load_recipe(found, texts)
     require_no_secret(repr(recipe), "The recipe")
     return recipe, translation
 
@@ -73,7 +73,7 @@ def _is_nemo_rl(path: Path) -> bool:
     return isinstance(raw, dict) and "model" not in raw and not raw.keys().isdisjoint({"policy", "defaults"})
 
 
-def resolve_for_job(source: RecipeSource, overrides: Sequence[str], listener: Listener) -> Recipe:
+def resolve_for_job(source: RecipeSource, overrides: Sequence[Override], listener: Listener) -> Recipe:
     """Return the recipe for a scheduler's job. The job runs on other machines, so this one is not inspected."""
     recipe, translation = resolve(source, overrides, "model")
     if translation and translation.undecided:

@@ -37,7 +37,7 @@ def _attempt(run: RunHandle) -> None:
         first = validate(run, sync_weights(run, progress)) if context.recipe.on_policy else validate_loss(run, progress)
         report(run, progress, None, first)
     take_steps = _steps_subflow if context.total_steps > STEPS_PER_SUBFLOW else _steps
-    while progress.step < context.total_steps:
+    while progress.step < context.total_steps and not reporter.stop_reason:
         last = min((progress.step // STEPS_PER_SUBFLOW + 1) * STEPS_PER_SUBFLOW, context.total_steps)
         progress = take_steps(run, progress, last)
         gc.collect()  # Prefect's records of past steps form reference cycles, which Python seldom collects.
@@ -47,7 +47,7 @@ def _attempt(run: RunHandle) -> None:
 def _steps(run: RunHandle, progress: Progress, last: int) -> Progress:
     context, workers, reporter = Session.of(run)
     step_flow = on_policy_step if context.recipe.on_policy else offline_step
-    while progress.step < last:
+    while progress.step < last and not reporter.stop_reason:
         reporter.health.check_before_step(workers.checkpointer.longest_save_seconds)
         progress = step_flow(run, progress.step + 1, progress)
     return progress

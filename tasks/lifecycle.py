@@ -11,6 +11,7 @@ from pawl.components.core.handles import Listener, Metrics, Progress, RunHandle,
 from pawl.components.errors import PawlError
 from pawl.components.metrics.summary import Summary
 from pawl.components.models.files import model_digest
+from pawl.components.runs.early_stopping import has_update
 from pawl.components.runs.retention import prune_rollouts
 from pawl.components.runs.validations import record_basis
 from pawl.components.storage.run_directory import RunDirectory
@@ -35,7 +36,7 @@ def checkpoint(run: RunHandle, trained: TrainedStep) -> Progress:
     progress = trained.progress
     with reporter.timer.stage("checkpoint", workers.pools.trainer):
         workers.checkpointer.check()
-        if context.saves(progress.step):
+        if context.saves(progress.step) or progress.step == reporter.best_step:  # A replay knows the best step.
             workers.checkpointer.begin(progress)
     return Progress(progress.step, progress.cursor)  # Prefect's graph draws an edge only for a new object.
 
@@ -55,6 +56,8 @@ def report(run: RunHandle, progress: Progress, trained: TrainedStep | None, vali
         record_basis(context.directory, context.inputs, step)
     reporter.finish_step(step, metrics, peak_memory, summary)
 
+    if step == reporter.best_step:
+        workers.checkpointer.begin(progress)
     workers.checkpointer.prune(step)
     if recipe.rollout.max_age:
         workers.async_rollouts.forget_before(progress.cursor)
@@ -68,10 +71,14 @@ def export(run: RunHandle, progress: Progress) -> None:
     """Finish a run: wait for its last checkpoint, and write the model."""
     context, workers, reporter = Session.of(run)
     directory, pools = context.directory, workers.pools
+    if reporter.stop_reason:
+        reporter.notify(f"Stopping early, at step {progress.step}: {reporter.stop_reason}.")
+        if context.recipe.rollout.max_age:
+            pools.stop_sampling()
     if context.recipe.mode == "train":
         workers.checkpointer.save_now(progress, progress.step)
     if context.recipe.mode == "train" and not directory.read_state().is_trial:
-        if not any(line.get("train/updates") and line["train/global_valid_toks"] for line in directory.metrics.read()):
+        if not any(map(has_update, directory.metrics.read())):
             raise PawlError(
                 "The policy had no update: its gradients were not finite, its samples were all left out, or the "
                 "critic was still warming up. There is no model to export."
@@ -90,7 +97,7 @@ def export(run: RunHandle, progress: Progress) -> None:
                 pass
             directory.model_folder.rmdir()
     directory.checksums.record([directory.metrics.path])
-    directory.update_state(finished=progress)
+    directory.update_state(finished=progress, stop_reason=reporter.stop_reason)
 
 
 @contextmanager

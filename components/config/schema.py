@@ -58,10 +58,25 @@ class RolloutSettings(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class EarlyStoppingSettings(Section):
+    metric: str | None = key(
+        None, "A name in `metrics.jsonl`. Unset: the held-out score, or else the training one.", min_length=1
+    )
+    higher_is_better: bool | None = key(None, "Unset: rewards and accuracies should rise, and losses fall.")
+    patience: int | None = key(None, "Stop after this many values of `metric` in a row that do not improve.", ge=1)
+    min_delta: float = key(0.0, "For `patience`, a value must improve by more than this.", ge=0)
+    target: float | None = key(None, "Stop once `metric` is at least this good.")
+    window: int = key(1, "Judge the mean of this many of the latest values, to smooth a noisy metric.", ge=1)
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainSettings(Section):
     steps: int | None = key(None, "Steps to run; the data repeats. Without this or `epochs`: 100.", resume=FREE, ge=1)
     epochs: int | None = key(
         None, "Passes over the training rows. With `steps`, the earlier limit holds.", resume=FREE, ge=1
+    )
+    early_stopping: EarlyStoppingSettings | None = key(
+        None, "Finish early, and keep the best step's checkpoint.", resume=FREE, if_absent=None
     )
     batch_size: int | None = key(
         None, "Samples per update (unset: the whole rollout), or an offline step's rows.", ge=1

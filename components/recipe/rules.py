@@ -11,6 +11,7 @@ from pawl.components.config.logging import logging_problems
 from pawl.components.config.schema import Recipe, ValidationSettings
 from pawl.components.core.user_code import is_reference
 from pawl.components.recipe.algorithm_rules import algorithm_conflicts
+from pawl.components.recipe.logged_metrics import stopping_conflicts
 from pawl.components.recipe.lora_rules import lora_conflicts, lora_notes
 from pawl.components.recipe.presets import stated_keys
 from pawl.components.rewards.settings import MathSettings, UngradedSettings
@@ -31,6 +32,7 @@ def conflicts(recipe: Recipe) -> Iterator[str]:
     yield from lora_conflicts(recipe)
     yield from _checkpoint_conflicts(recipe)
     yield from _data_conflicts(recipe)
+    yield from stopping_conflicts(recipe)
 
 
 def idle_settings(recipe: Recipe) -> Iterator[str]:
@@ -46,6 +48,8 @@ def idle_settings(recipe: Recipe) -> Iterator[str]:
     if not recipe.data.has_validation and recipe.validation != ValidationSettings():
         yield "The validation settings have no effect without data.validation."
     yield from lora_notes(recipe)
+    if recipe.train.early_stopping and recipe.mode == "collect":
+        yield "train.early_stopping has no effect while mode is collect."
     saving = recipe.checkpoint
     if saving.keep_best and saving.metric.startswith("validation/") and saving.every % recipe.validation.every:
         yield "Only a checkpoint of a validated step can be a best one. See checkpoint.every and validation.every."

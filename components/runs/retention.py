@@ -82,6 +82,8 @@ def prune_checkpoints(directory: RunDirectory, settings: CheckpointSettings, fin
     steps = [step for step in directory.checkpoints.complete() if step <= finished_step]
     newest = steps[-settings.keep :]
     kept = {*newest, *best_steps(directory, steps, settings)}
+    if best := directory.read_state().best:
+        kept.add(best.step)
     if len(steps) > 1:
         directory.journal.forget_through(newest[-2:][0])
         _prune_images(directory)

@@ -17,6 +17,7 @@ from pawl.components.records import Annotation, EpisodeRecord, Grade, Group, Lay
 from pawl.components.storage.route_format import decode_routes, encode_routes
 from pawl.components.storage.run_records import (
     ArithmeticSpan,
+    BestStep,
     FinalModel,
     InheritedRecipe,
     Lineage,
@@ -314,11 +315,16 @@ def _decode_parent(x: Json) -> ParentRun:
     return ParentRun(x["run_id"], x["step"], x["from_stage"], x["run_dir"], x["hashes"])
 
 
+def encode_best(x: BestStep) -> Json:
+    return {"metric": x.metric, "step": x.step, "value": x.value}
+
+
 def encode_state(x: RunState) -> Json:
     stored: Json = {"total_steps": x.total_steps, "finished": x.finished and _encode_progress(x.finished)}
     stored |= {"published": x.published, "error": x.error}
     optional: Json = {"flow_run": x.flow_run, "diagnosed_at": x.diagnosed_at, "rerun": x.rerun}
     optional |= {"is_trial": x.is_trial, "saves_step_0": x.saves_step_0}
+    optional |= {"stop_reason": x.stop_reason, "best": x.best and encode_best(x.best)}
     stored |= {key: value for key, value in optional.items() if value}
     if x.comparison is not None:  # A comparison that has begun and has no result is stored as null.
         stored["comparison"] = x.comparison or None
@@ -329,6 +335,8 @@ def decode_state(x: Json) -> RunState:
     return RunState(
         total_steps=x.get("total_steps"),
         finished=_decode_progress(x["finished"]) if x.get("finished") else None,
+        stop_reason=x.get("stop_reason"),
+        best=BestStep(best["metric"], best["step"], best["value"]) if (best := x.get("best")) else None,
         published=x.get("published", False),
         error=x.get("error"),
         flow_run=x.get("flow_run"),

@@ -102,11 +102,22 @@ class Lineage:
 
 
 @dataclass(frozen=True)
+class BestStep:
+    """The step with the best value so far of the metric that `early_stopping` follows."""
+
+    metric: str
+    step: int
+    value: float
+
+
+@dataclass(frozen=True)
 class RunState:
     """Bookkeeping about a run. Losing it costs no training, so a damaged file is read as an empty state."""
 
     total_steps: int | None = None
     finished: Progress | None = None
+    stop_reason: str | None = None  # Why the run finished before `total_steps`. It counts only with `finished`.
+    best: BestStep | None = None
     published: bool = False  # Whether MLflow has the finished run and its model.
     error: str | None = None
     flow_run: str | None = None  # The id of the latest Prefect flow run.

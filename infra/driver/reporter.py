@@ -7,10 +7,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from pawl.components.core.handles import Listener, Metrics, StepFinished
-from pawl.components.errors import CannotLearnError
+from pawl.components.errors import CannotLearnError, brief
 from pawl.components.metrics.health import diagnose, longest_window
 from pawl.components.metrics.sample_scores import with_display_names
 from pawl.components.metrics.summary import Summary, prefixed
+from pawl.components.runs.callbacks import Step, Watcher
+from pawl.components.runs.early_stopping import EarlyStopping
 from pawl.infra.driver.context import RunContext
 from pawl.infra.pools.pool import Pool
 from pawl.infra.services.flow_runs import FlowRuns
@@ -33,6 +35,8 @@ class Reporter:
         self, context: RunContext, tracker: Tracker, listener: Listener, mirror: Callable[[], None], began: float
     ) -> None:
         self._context, self._tracker, self.notify, self.push_to_mirror = context, tracker, listener, mirror
+        self._watcher = listener if isinstance(listener, Watcher) else Watcher(listener)
+        self._asked_to_stop: Step | None = None
         self.timer = StageTimer()
         self.health = HealthMonitor(context, began)
         self.flow_runs = FlowRuns(context.directory, context.stop)
@@ -42,17 +46,49 @@ class Reporter:
         """Read the finished steps from the run directory, which a repair may have rolled back."""
         self.last_finished_step = self._context.directory.metrics.last_step()
         self.health.reload()
+        self._stopping = EarlyStopping(self._context.recipe, self._context.directory)
+        self._store_best()
+
+    @property
+    def best_step(self) -> int | None:
+        """The best step so far under `early_stopping`. It gets a checkpoint."""
+        return best.step if (best := self._stopping.standing.best) else None
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the run ends early, at its last finished step. It goes on until it has a model to export."""
+        asked, step = self._asked_to_stop, self.last_finished_step
+        is_ready = self._stopping.has_trained if self._context.recipe.mode == "train" else step > 0
+        if not is_ready or step >= self._context.total_steps:
+            return None
+        return self._stopping.standing.stop_reason or (asked.stop_reason if asked and asked.step <= step else None)
 
     def finish_step(self, step: int, metrics: Metrics, peak_memory: Metrics, summary: Summary) -> None:
         """Append the step's line to `metrics.jsonl`, which marks the step as finished, and then report it."""
         self._context.directory.metrics.append(step, metrics)
         self.last_finished_step = step
         self.health.record(step, metrics)
+        self._stopping.record({"step": step, **metrics})
+        self._store_best()
         # Memory goes only to the trackers, so that the files of two equal runs differ in nothing but timings.
         shown = with_display_names(metrics | peak_memory)
         numbers = {name: value for name, value in shown.items() if value is not None}
         self._tracker.log(StepReport(step, numbers, summary.histograms, summary.examples, self.flow_runs.innermost))
-        self.notify(StepFinished(step, self._context.total_steps, metrics))
+        event = StepFinished(step, self._context.total_steps, metrics)
+        self.notify(event)
+        self._call_back(Step(self._context.directory, event))
+
+    def _call_back(self, step: Step) -> None:
+        self._watcher.call_back(step)
+        if self._watcher.error is not None:
+            self._context.stop.request(f"its callback raised {brief(self._watcher.error)}")
+        elif step.stop_reason and not self._asked_to_stop:
+            self._asked_to_stop = step
+
+    def _store_best(self) -> None:
+        directory, best = self._context.directory, self._stopping.standing.best
+        if best != directory.read_state().best:
+            directory.update_state(best=best)
 
 
 class StageTimer:

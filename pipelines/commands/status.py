@@ -11,7 +11,7 @@ from pawl.components.metrics.sample_scores import MEASURES, SampleScore, floor_r
 from pawl.components.records import Row
 from pawl.components.runs.forks import forkable_steps
 from pawl.components.runs.validations import Validations
-from pawl.components.storage.formats import encode_parent
+from pawl.components.storage.formats import encode_best, encode_parent
 from pawl.components.storage.run_directory import RunDirectory
 
 
@@ -28,6 +28,8 @@ def status(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
         "step": lines[-1]["step"] if lines else 0,
         "total_steps": stored.total_steps,
         "error": stored.error,
+        "stop_reason": stored.stop_reason if is_finished else None,
+        "best": stored.best and encode_best(stored.best),
         "metrics": lines[-1] if lines else {},
         "validation": _validation_points(directory, lines),
         "checkpoints": directory.checkpoints.complete(),
@@ -36,6 +38,11 @@ def status(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
         "model": str(model) if is_finished and model.is_dir() else None,
         "adapter": str(adapter) if is_finished and adapter.is_dir() else None,
     }
+
+
+def run_result(directory: RunDirectory) -> dict[str, Any]:
+    """Return what `train` and `fork` return: the run's `status`, and as `history` the rows of `metrics.jsonl`."""
+    return status(directory.path) | {"history": directory.metrics.read()}
 
 
 def _validation_points(directory: RunDirectory, lines: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -42,7 +42,7 @@ class Meter:
             self._due_at = time.monotonic() + _SECONDS_BETWEEN_WRITES
             with suppress(OSError):  # Nobody is watching. The file is not emptied first, so no reader finds it blank.
                 descriptor = os.open(f"{self._prefix}.{self.kind}", os.O_WRONLY | os.O_CREAT, 0o666)
-                with open(descriptor, "wb") as file:
+                with os.fdopen(descriptor, "wb") as file:
                     file.write(b"%12d %12d" % (self._done, total))
 
     def counting(self, batches: Sequence[Sequence[Item]]) -> Iterator[Sequence[Item]]:

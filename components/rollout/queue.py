@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from pawl.components.core.work_meter import SAMPLED
 from pawl.components.errors import PawlError
 from pawl.components.records import Group, Prompt, RolloutSpec, Sample, Slot
 from pawl.components.rollout.generation import Rollouts
@@ -44,6 +45,7 @@ class RolloutQueue:
         self._rollouts, self._journal = rollouts, journal
         self._resumes, self._writes = resumes, writes
         self._samples_due: dict[str, int] = {}
+        self._sizes: dict[str, int] = {}
         self._running: dict[Hashable, tuple[_OpenGroup, int]] = {}
         self._unwritten: set[_OpenGroup] = set()
         self._parts_due_at = 0.0
@@ -56,7 +58,8 @@ class RolloutQueue:
         named = {(entry, group.prompt.draw, index): (group, index) for group, index in missing}
         self._rollouts.begin({name: Slot(group.prompt, index, spec) for name, (group, index) in named.items()})
         self._running.update(named.items())
-        self._samples_due[entry] = len(missing)
+        self._samples_due[entry], self._sizes[entry] = len(missing), sum(group.size for group in groups)
+        self._show_progress()
 
     def work(self, seconds: float, serves: bool = False) -> QueueReport:
         """Sample for about `seconds`, or until an entry finishes. With `serves`, also wait for endpoint requests."""
@@ -64,6 +67,7 @@ class RolloutQueue:
         try:
             while self._rollouts.is_busy or serves:
                 self._step(serves)
+                self._show_progress()
                 if time.monotonic() > end or 0 in self._samples_due.values():
                     break
         except Exception:
@@ -73,6 +77,7 @@ class RolloutQueue:
             self._write_parts()
         finished = [entry for entry, due in self._samples_due.items() if not due]
         self._samples_due = {entry: due for entry, due in self._samples_due.items() if due}
+        self._sizes = {entry: self._sizes[entry] for entry in self._samples_due}
         counts = self._rollouts.engine.take_counts()
         return QueueReport(finished, self._rollouts.is_busy, counts if self._writes else Counter())
 
@@ -87,6 +92,11 @@ class RolloutQueue:
                 self._write(group)
             elif self._resumes:
                 self._unwritten.add(group)
+
+    def _show_progress(self) -> None:
+        """Count the samples of the oldest job, which is the one that the run is waiting for."""
+        if self._writes and (entry := next(iter(self._samples_due), None)):
+            SAMPLED.set(self._sizes[entry] - self._samples_due[entry], self._sizes[entry])
 
     def _write_parts(self) -> None:
         began = time.monotonic()

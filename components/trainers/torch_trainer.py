@@ -13,6 +13,7 @@ import torch
 from torch.nn import Parameter
 
 from pawl.components.core.hardware import release_cached_memory
+from pawl.components.core.work_meter import COMPUTED
 from pawl.components.losses.base import LogitReader, Loss, LossBatch, ModelOutput, Totals, reader_for
 from pawl.components.losses.tally import DeviceTally, Tally
 from pawl.components.models.language_model import LanguageModel
@@ -229,6 +230,7 @@ class TorchTrainer:
         for index, samples in enumerate(self._rank_group.rounds(model, microbatches)):
             model.release_images({sha256 for sha256, last in last_use.items() if last >= index}, backward=True)
             yield samples
+            COMPUTED.advance(len(samples))
         prefix.backward()
         model.release_images(backward=True)
         if model.image_inputs:

@@ -11,6 +11,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from pawl.components.core.hardware import to_device
+from pawl.components.core.work_meter import COMPUTED
 from pawl.components.kernels.parallel_groups import Ranks, largest
 from pawl.components.kernels.tree_attention import TreeAttention
 from pawl.components.kernels.tree_recurrence import TreeRecurrence
@@ -52,6 +53,7 @@ def run_pass(
         token_ids, positions = (to_device(x, stage.device) for x in (attention.token_ids, attention.positions))
         routing = routing_of(samples, attention.paths)
         row = Row(positions=positions, attention=attention, recurrence=recurrence, routing=routing)
+        COMPUTED.advance(len(samples))
         return model(token_ids, row), partial(conclude, samples, attention)
 
     def conclude(samples: Sequence[Sample], attention: TreeAttention, row: Tensor) -> tuple[Tensor, int, Result | None]:

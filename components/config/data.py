@@ -17,9 +17,10 @@ class RowSettings(Section):
     """The keys that say how rows are read. A dataset inherits from `data` those that it leaves unset."""
 
     prompt_key: str | None = key(None, "The column of prompts or conversations. Unset: detected.")
-    answer_key: str | None = key(None, "The column of answers, for `math` or `sft`. Unset: detected.")
+    answer_key: str | None = key(None, "The column of answers, for `math`, `sft` or `kto`. Unset: detected.")
     chosen_key: str | None = key(None, "The column of preferred answers. Unset: detected.")
     rejected_key: str | None = key(None, "The column of rejected answers. Unset: detected.")
+    label_key: str | None = key(None, "The column of true or false labels, for `kto`. Unset: detected.", if_absent=None)
     image_key: str | None = key(None, "The column of images. Unset: detected.")
     system_prompt: str | None = key(None, "A system message for prompts that have none.")
     prompt_template: str | None = key(None, "Text around the last user message, which `{prompt}` stands for.")

@@ -6,7 +6,7 @@ from pawl.components.records import Row
 
 NAME = "word-problems"
 SPLITS = {"train": 2048, "validation": 128}
-SUBSETS = ("solutions", "pairs")
+SUBSETS = ("solutions", "pairs", "labelled")
 
 _PEOPLE = ("A farmer", "A baker", "A teacher", "A sailor", "A painter", "A gardener", "A student", "A trader")
 _THINGS = ("apples", "books", "coins", "eggs", "pencils", "shells", "stamps", "stones", "tickets", "marbles")
@@ -26,7 +26,7 @@ _LARGEST = 20
 
 
 def generate(split: str, subset: str | None = None) -> list[Row]:
-    """Return questions with a bare answer, a worked one (`solutions`), or a right and a wrong one (`pairs`)."""
+    """Return questions with a bare answer, a worked one (`solutions`), a right and a wrong one (`pairs`), or either."""
     # No answer is a number of the question, so repeating the question earns nothing.
     pairs = [(high, low) for high in range(3, _LARGEST + 1) for low in range(2, high) if high != 2 * low]
     random.Random(0).shuffle(pairs)
@@ -41,9 +41,11 @@ def generate(split: str, subset: str | None = None) -> list[Row]:
         question = wording.format(who=who, things=things, a=a, b=b)
         right, wrong, other = (a + b, a - b, "-") if sign == "+" else (a - b, a + b, "+")
         chosen, rejected = f"{a} {sign} {b} = {right} {things}.", f"{a} {other} {b} = {wrong} {things}."
+        is_right = len(rows) % 2 == 0
         rows[question] = {
             None: {"question": question, "answer": str(right)},
             "solutions": {"prompt": question, "completion": chosen},
             "pairs": {"prompt": question, "chosen": chosen, "rejected": rejected},
+            "labelled": {"prompt": question, "completion": chosen if is_right else rejected, "label": is_right},
         }[subset]
     return list(rows.values())

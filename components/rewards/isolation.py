@@ -8,6 +8,7 @@ from itertools import groupby
 from pawl.components.config.grading import GraderSettings
 from pawl.components.config.schema import Recipe
 from pawl.components.core.child_process import CHILD_MODULES, TRIES, load_in_child
+from pawl.components.core.work_meter import GRADED
 from pawl.components.errors import InputError, PawlError
 from pawl.components.records import Grade
 from pawl.components.rewards.base import Attempt
@@ -31,7 +32,7 @@ class IsolatedReward(AbstractContextManager["IsolatedReward"]):
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
         """Return exactly one grade for each attempt, in order, whatever the reward does."""
-        batches = _batches(attempts, _BATCH_SIZE if self._batched else 1)
+        batches = GRADED.counting(_batches(attempts, _BATCH_SIZE if self._batched else 1))
         if self.settings.spec.calls_service:  # The reward retries by itself.
             return [grade for batch in batches for grade in self._call(batch, transient=True)]
         return [grade for batch in batches for grade in self._grade_with_retry(batch)]

@@ -10,6 +10,7 @@ from pawl.components.core import files
 from pawl.components.core.handles import Progress
 from pawl.components.errors import InputError
 from pawl.components.recipe.load import load_recipe
+from pawl.components.runs.early_stopping import stays_stopped
 from pawl.components.runs.inputs import Inputs
 from pawl.components.runs.lineage import (
     describe_lineage,
@@ -55,7 +56,7 @@ def start_or_resume(
     finished = directory.read_state().finished if directory.is_finished() else None
     if finished and finished.cursor > inputs.draw_limit():
         raise too_short
-    if finished and inputs.total_steps(finished) == finished.step:
+    if finished and (inputs.total_steps(finished) == finished.step or stays_stopped(directory, inputs.recipe)):
         _refuse_unused_reward(directory, stored.rewards[-1], reward)
         if stored.validation_data != current.validation_data:
             notify("The held-out rows are not those of this finished run. `pawl eval` scores it on other rows.")

@@ -1,6 +1,7 @@
 """Times `pawl train` until its first sampled token: `python -m benchmarks.start_up gsm8k/train.jsonl`.
 
-The model is cached. Samples have one token, and the clock stops when the journal has a group of them.
+The model is cached. Samples have one token, and the clock stops when the journal has a group of them. The last two
+rows time `train()` in a process that has trained before. The second of them has a thread and torch, like a notebook.
 """
 
 import argparse
@@ -20,6 +21,14 @@ from benchmarks.workload import MODEL, Workload
 from pawl.infra.process.environment import prepare_environment
 from pawl.infra.services.prefect_server import local_prefect
 
+_CALLER = """
+import sys
+from pawl import pipelines
+for line in sys.stdin:
+    pipelines.train(sys.argv[1], "train.steps=1", run_dir=line.strip(), listener=lambda event: None)
+    print(flush=True)
+"""
+
 
 def _until_first_token(recipe: Path, home: Path) -> tuple[float, float]:
     """Return the wall seconds and the processor seconds."""
@@ -27,16 +36,43 @@ def _until_first_token(recipe: Path, home: Path) -> tuple[float, float]:
     command = [sys.executable, "-m", "pawl.cli", "train", str(recipe), "--run-dir", str(run_dir)]
     began = time.perf_counter()
     with psutil.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | {"PAWL_HOME": str(home)}) as run:
-        while not any(run_dir.glob("journal/*/generate-*/[!.]*")):
-            if run.poll() is not None:
-                raise SystemExit(f"pawl train ended with status {run.returncode} before it had sampled.")
-            time.sleep(0.1)
-        seconds, used = time.perf_counter() - began, 0.0
-        for process in (run, *run.children(recursive=True)):
-            with contextlib.suppress(psutil.Error):
-                used += sum(process.cpu_times()[:4])  # With its children that have ended.
+        _wait_for_a_group(run_dir, run)
+        seconds, used = time.perf_counter() - began, _processor_seconds(run)
         run.terminate()
     return seconds, used
+
+
+def _later_calls(recipe: Path, starts: int, is_like_notebook: bool) -> list[tuple[float, float]]:
+    """Call `train` several times in one process, and time each call but the first."""
+    script = ("import threading, torch; threading.Timer(1e6, int).start()\n" if is_like_notebook else "") + _CALLER
+    timed = []
+    with psutil.Popen([sys.executable, "-c", script, recipe], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:
+        try:
+            for _ in range(starts + 1):
+                run_dir = Path(tempfile.mkdtemp(dir=recipe.parent), "run")
+                began, used = time.perf_counter(), _processor_seconds(caller)
+                os.write(caller.stdin.fileno(), f"{run_dir}\n".encode())
+                _wait_for_a_group(run_dir, caller)
+                timed.append((time.perf_counter() - began, _processor_seconds(caller) - used))
+                caller.stdout.readline()
+        finally:
+            caller.kill()
+    return timed[1:]
+
+
+def _wait_for_a_group(run_dir: Path, run: psutil.Popen) -> None:
+    while not any(run_dir.glob("journal/*/generate-*/[!.]*")):
+        if run.poll() is not None:
+            raise SystemExit(f"The run ended with status {run.returncode} before it had sampled.")
+        time.sleep(0.1)
+
+
+def _processor_seconds(root: psutil.Process) -> float:
+    used = 0.0
+    for process in (root, *root.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            used += sum(process.cpu_times()[:4])  # With its children that have ended.
+    return used
 
 
 def _report(name: str, starts: list[tuple[float, float]]) -> None:
@@ -65,6 +101,8 @@ def main() -> None:
         with local_prefect() as server:
             server.wait_until_ready()
             _report("With Prefect running", [_until_first_token(recipe, home) for _ in starts])
+        _report("A later `train()` in a script", _later_calls(recipe, arguments.starts, is_like_notebook=False))
+        _report("A later `train()` in a notebook", _later_calls(recipe, arguments.starts, is_like_notebook=True))
 
 
 if __name__ == "__main__":

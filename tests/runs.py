@@ -15,25 +15,15 @@ from safetensors.torch import load_file
 PAWL = [sys.executable, "-m", "pawl.cli"]
 # Two updates a step and a KL term, so that every stage has work to do. Checkpoints of steps 3, 6 and 7.
 SETTINGS = ("train.steps=7", "train.batch_size=16", "algorithm.kl_coef=0.1", "checkpoint.every=3", "validation.every=2")
-_FORK_SERVER = """
-import sys
-from pawl.infra.driver.fork_server import fork_server
-from pawl.infra.process.environment import prepare_environment
-prepare_environment()
-with fork_server() as name:
-    print(name or "", flush=True)
-    sys.stdin.read()
-"""
 
 
 @contextlib.contextmanager
 def shared_fork_server():
-    """Yield the name of a fork server for `ray_cluster`, so that the workers of test runs need not import torch.
+    """Yield the name of a fork server for `ray_cluster`, so that the workers of test runs need not import torch."""
+    from pawl.infra.driver.fork_server import fork_server
 
-    The server is forked from a new process, since pytest's own process has threads and cannot safely fork.
-    """
-    with subprocess.Popen([sys.executable, "-c", _FORK_SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as host:
-        yield host.stdout.readline().decode().strip() or None
+    with fork_server() as server:
+        yield server and server.name
 
 
 def write_recipe(folder, recipe):

@@ -1,6 +1,7 @@
-"""A process that is forked from the driver early on, and then forks each worker of a local Ray.
+"""A process that imports torch and transformers once, and then forks each worker of a local Ray.
 
-This imports torch and transformers once for all processes, which then share the memory of those modules.
+The workers share the memory of those modules. The server is a copy of the driver where that is safe, which saves a
+second import, and otherwise a fresh interpreter.
 """
 
 import contextlib
@@ -17,11 +18,16 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
+
 from pawl.components.core.lifeline import lifeline
 from pawl.infra.process import garbage
+from pawl.infra.process.entry_points import EntryPoint
+from pawl.infra.process.environment import quieten_imports
 from pawl.infra.process.fork_client import STREAMS, is_same_user
 
 
@@ -30,31 +36,75 @@ def can_be_copied() -> bool:
     return sys.platform == "linux" and threading.active_count() == 1 and {"torch", "ray"}.isdisjoint(sys.modules)
 
 
+@dataclass(frozen=True)
+class ForkServer:
+    name: str  # For `LocalRay`.
+    process: psutil.Process
+    own_code: dict[Path, int | None]  # When each of the user's modules that it has imported was last changed.
+
+    def is_usable(self) -> bool:
+        """Return whether the server is alive, and would give a worker no module that has been edited since."""
+        try:
+            is_alive = self.process.is_running() and self.process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+        return is_alive and all(_changed_at(file) == time for file, time in self.own_code.items())
+
+
 @contextmanager
-def fork_server() -> Iterator[str | None]:
-    """Start the server and yield its name for `ray_cluster`. With a GPU, yield None: CUDA does not survive a fork."""
-    with ExitStack() as stack:
-        if gc.isenabled():
-            gc.disable()
-            stack.callback(gc.enable)
-        _import_for_all()
+def fork_server(is_copy: bool = False) -> Iterator[ForkServer | None]:
+    """Start the server. Yield None with a GPU, as CUDA does not survive a fork, and on other systems than Linux.
+
+    `is_copy` is the answer of `can_be_copied`, from before Pawl started any thread of its own.
+    """
+    if is_copy:
+        with ExitStack() as stack:
+            if gc.isenabled():
+                gc.disable()
+                stack.callback(gc.enable)
+            _import_for_all()
     import torch
 
-    if torch.cuda.device_count():
+    if sys.platform != "linux" or torch.cuda.device_count():
         yield None
         return
     with ExitStack() as stack:
-        gc.freeze()  # A collection would write to every object, and so copy the pages that the processes share.
-        stack.callback(gc.unfreeze)
+        if is_copy:
+            gc.freeze()  # A collection would write to every object, and so copy the pages that the processes share.
+            stack.callback(gc.unfreeze)
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind("")  # The kernel chooses a name.
             listener.listen()
-            name, server = listener.getsockname()[1:].decode(), _fork(lambda: _serve(listener))
-        stack.callback(os.waitpid, server, 0)
-        stack.callback(os.kill, server, signal.SIGKILL)
-        for end in lifeline(server):
+            name = listener.getsockname()[1:].decode()
+            server = psutil.Process(_fork(lambda: _serve(listener)) if is_copy else _spawn(listener))
+        stack.callback(_end, server)
+        for end in lifeline(server.pid):
             stack.enter_context(end)
-        yield name
+        yield ForkServer(name, server, _own_code() if is_copy else {})
+
+
+def _spawn(listener: socket.socket) -> int:
+    """Start the server in a fresh interpreter, with the listener as its standard input, and return its pid."""
+    given = [(os.POSIX_SPAWN_DUP2, listener.fileno(), 0)]
+    return os.posix_spawn(sys.executable, EntryPoint.FORK_SERVER.command(), os.environ, file_actions=given, setpgroup=0)
+
+
+def _end(server: psutil.Process) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        server.kill()
+        server.wait()
+
+
+def _own_code() -> dict[Path, int | None]:
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    return {Path(x): _changed_at(Path(x)) for x in files if x and not x.startswith((sys.prefix, sys.base_prefix))}
+
+
+def _changed_at(file: Path) -> int | None:
+    try:
+        return file.stat().st_mtime_ns
+    except OSError:
+        return None
 
 
 def _import_for_all() -> None:
@@ -144,3 +194,10 @@ def _become_worker(listener: socket.socket, connection: socket.socket) -> None:
     connection.sendall(b".")
     gc.enable()
     runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    gc.disable()
+    quieten_imports()
+    _import_for_all()
+    _serve(socket.socket(fileno=os.dup(0)))

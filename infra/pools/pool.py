@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
@@ -29,6 +30,7 @@ if TYPE_CHECKING:  # Every worker imports this module as it starts, and does not
 _POLL_SECONDS = 0.1
 _PROBE_SECONDS = 3
 _EXIT_SECONDS = 300
+_RELEASE_SECONDS = 5
 
 Worker = TypeVar("Worker")
 Result = TypeVar("Result")
@@ -38,9 +40,12 @@ P = ParamSpec("P")
 class WorkerHost:
     """The Ray actor that wraps a worker, so that workers are plain classes which also run without Ray."""
 
-    def __init__(self, presence_lock: Path, variables: dict[str, str], working_folder: Path, names_node: bool) -> None:
+    def __init__(
+        self, presence_lock: Path, variables: dict[str, str], working_folder: Path, imports: list[str], names_node: bool
+    ) -> None:
         garbage.begin_starting()
         os.environ.update(NO_TELEMETRY | variables)
+        sys.path += [folder for folder in imports if folder not in sys.path]
         quieten_imports()
         with contextlib.suppress(OSError):  # The folder exists on this node if the recipe names a file in it.
             os.chdir(working_folder)
@@ -128,7 +133,8 @@ class Pool(Generic[Worker]):
         reservation, stager = self._context.reservation, self._context.stager
         assert reservation.group is not None
         variables = as_variables(stager.locations) | current_pins().as_variables()
-        host_args = self._presence_lock, variables, stager.working_folder, bool(reservation.remote_nodes)
+        imports = [] if reservation.remote_nodes or self._options.get("runtime_env") else _import_folders()
+        host_args = self._presence_lock, variables, stager.working_folder, imports, bool(reservation.remote_nodes)
         missing = self.missing_ranks
         for rank in missing:
             strategy = PlacementGroupSchedulingStrategy(reservation.group, self._bundles[rank])
@@ -150,6 +156,12 @@ class Pool(Generic[Worker]):
                 raise PawlError(f"An earlier {self.name} of this run has not exited: it holds {self._presence_lock}.")
             self._context.stop.poll()
             time.sleep(_POLL_SECONDS)
+
+    def wait_briefly_until_gone(self) -> None:
+        """Give stopped workers time to exit, so that whatever runs next finds their memory free."""
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        while locks.is_locked(self._presence_lock) and time.monotonic() < deadline:
+            time.sleep(0.01)
 
     def lost_ranks(self) -> list[int]:
         """Return the ranks whose workers have died. A worker that is too busy to answer counts as alive."""
@@ -216,3 +228,8 @@ class Pool(Generic[Worker]):
         """Kill workers but keep their handles, so that `lost_ranks` reports them."""
         for actor in filter(None, map(self._actors.get, ranks)):
             ray.kill(actor)
+
+
+def _import_folders() -> list[str]:
+    """Return the folders that the calling program has in its `sys.path` now, which may be later than Ray's start."""
+    return [str(Path(folder).absolute()) for folder in sys.path]

@@ -207,5 +207,7 @@ def open_pools(
         rows = ray.put(inputs.train.portable(stager.folder))  # The workers of a node share the arrays in it.
         pools = Pools(placement, PoolContext(reservation, stager, directory.path, stop), setup, rows)
         stack.callback(pools.sampler.abandon)
+        for pool in pools.all:
+            stack.callback(pool.wait_briefly_until_gone)
         stack.callback(pools.stop_all)
         yield pools

@@ -11,6 +11,7 @@ class EntryPoint(StrEnum):
     KUBERNETES_ENTRY = "pawl.pipelines.kubernetes_entry"  # Submitted jobs hold this path and the next.
     SLURM_TASK = "pawl.pipelines.slurm_task"
     SUPERVISOR = "pawl.infra.services.supervisor"
+    FORK_SERVER = "pawl.infra.driver.fork_server"
     PREFECT_APP = "pawl.infra.services.prefect_app"
     MLFLOW_APP = "pawl.infra.services.mlflow_app"
 

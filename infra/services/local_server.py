@@ -63,7 +63,7 @@ class LocalServer:
                 self.credential, self._token = credential(self._name.lower(), f"{USER}:"), secrets.token_hex(16)
                 self._port = held.enter_context(_reserve_any([self._usual_port, *[0] * 20])).getsockname()[1]
                 self._start_if_absent("w")
-            held.enter_context(locks.lock(self._folder / USERS_LOCK, shared=True))
+            self._membership = held.enter_context(locks.lock(self._folder / USERS_LOCK, shared=True))
             self._held = held.pop_all()
         self.url = f"http://{LOOPBACK}:{self._port}"
         self.sign_in_link = f"{self.url}{SIGN_IN_PATH}#{self._token}"
@@ -75,10 +75,20 @@ class LocalServer:
     def __exit__(self, *_: object) -> None:
         self._leaving.set()
         self._keeper.join()
-        with locks.lock(self._folder / CHANGE_LOCK):
+        with self._held, contextlib.suppress(FileNotFoundError), locks.lock(self._folder / CHANGE_LOCK):
             self._held.close()
             if not locks.is_locked(self._folder / USERS_LOCK):
                 self._stop()
+
+    def is_kept_running(self) -> bool:
+        """Return whether the server runs or will be started again. That ends if its folder is deleted."""
+        return self._keeper.is_alive() and self._has_folder()
+
+    def _has_folder(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._membership.fileno()), (self._folder / USERS_LOCK).stat())
+        except OSError:
+            return False
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
@@ -97,8 +107,8 @@ class LocalServer:
 
     def _keep_running(self) -> None:
         tries = 0
-        while not self._leaving.wait(0.5):
-            with locks.lock(self._folder / CHANGE_LOCK):
+        while not self._leaving.wait(0.5) and self._has_folder():
+            with contextlib.suppress(FileNotFoundError), locks.lock(self._folder / CHANGE_LOCK):
                 if not locks.is_locked(self._folder / RUNNING_LOCK):
                     if (tries := tries + 1) > _TRIES:
                         return

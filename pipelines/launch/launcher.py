@@ -18,13 +18,11 @@ from pawl.components.runs.stored_recipes import RecipeOrigin, stored_pins
 from pawl.components.secrets import masked
 from pawl.components.serving.access import endpoint_note
 from pawl.components.storage.run_directory import RunDirectory
-from pawl.infra.driver.fork_server import can_be_copied, fork_server
-from pawl.infra.process.environment import prepare_environment, runs_here
+from pawl.infra.driver.services import Services, kept_services
 from pawl.infra.process.garbage import collecting_seldom
 from pawl.infra.process.stop import handling_signals
 from pawl.infra.remote.mirror import Mirror
-from pawl.infra.services.local_server import LocalServer
-from pawl.infra.services.prefect_server import chosen_prefect, reporting_to
+from pawl.infra.services.prefect_server import reporting_to
 from pawl.infra.tracking.tracker import Tracker, build_sinks
 from pawl.infra.workers.gym import check_gym
 from pawl.pipelines.commands.check import checked_inputs
@@ -48,16 +46,8 @@ def launch(
     trial for `pawl verify`: it ends at that step and reports to no tracker.
     """
     began = time.monotonic()
-    prepare_environment()
-    forks_workers = runs_here() and can_be_copied() and not _names_absent_files(recipe)
     try:
-        with (
-            handling_signals(),
-            # The server takes longest to start, so it starts first and comes up while the input is checked.
-            chosen_prefect() as server,
-            # Fork before the check, which starts threads and runs the user's code.
-            fork_server() if forks_workers else nullcontext() as fork_server_name,
-        ):
+        with handling_signals(), kept_services(starts_fork_server=not _names_absent_files(recipe)) as services:
             with pinned(pins):
                 inputs = checked_inputs(recipe)
             directory = choose_directory(inputs)
@@ -84,7 +74,7 @@ def launch(
                     if directory.is_finished():
                         listener("This run has finished already. Ask for more train.steps to go on.")
                     else:
-                        _run(inputs, directory, server, fork_server_name, listener, push, began, tracked=not trial_of)
+                        _run(inputs, directory, services, listener, push, began, tracked=not trial_of)
                     if not trial_of and not directory.read_state().published:
                         _publish(recipe, directory, listener)
     except KeyboardInterrupt:
@@ -106,14 +96,12 @@ def _names_absent_files(recipe: Recipe) -> bool:
 def _run(
     inputs: Inputs,
     directory: RunDirectory,
-    server: LocalServer | None,
-    fork_server_name: str | None,
+    services: Services,
     listener: Listener,
     mirror: Callable[[], None],
     began: float,
     tracked: bool,
 ) -> None:
-    from pawl.infra.cluster.ray_cluster import ray_cluster
     from pawl.infra.driver.context import RunContext
     from pawl.infra.driver.reporter import Reporter
     from pawl.infra.driver.session import Session, Workers
@@ -124,9 +112,9 @@ def _run(
         listener(endpoint_note(endpoint))
     try:
         with ExitStack() as stack:
-            stack.enter_context(ray_cluster(fork_server_name))
+            stack.enter_context(services.connected_to_ray())
             stack.enter_context(handling_signals())  # Ray has just replaced the signal handlers.
-            listener(prefect_note(stack.enter_context(reporting_to(server)), server))
+            listener(prefect_note(stack.enter_context(reporting_to(services.prefect)), services.prefect))
             sinks = build_sinks(inputs.recipe, directory, artifacts=True) if tracked else ()
             tracker, context = stack.enter_context(Tracker(sinks, listener)), RunContext.load(inputs, directory)
             reporter = Reporter(context, tracker, listener, mirror, began)

@@ -62,7 +62,7 @@ def test_bad_input_exits_2_before_any_worker(
 ):
     (tmp_path / "bad.jsonl").write_text('{"prompt": "a"}\n{"prompt": \n')
     (tmp_path / "broken.py").write_text("import absent_package\n")
-    monkeypatch.setattr(cluster_module, "ray_cluster", lambda _: pytest.fail("Ray was started"))
+    monkeypatch.setattr(cluster_module, "ray_connection", lambda _: pytest.fail("Ray was started"))
     assert main([command, recipe, override]) == 2
     assert named in capsys.readouterr().err
     assert not (tmp_path / "runs").exists()

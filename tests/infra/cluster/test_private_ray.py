@@ -30,11 +30,11 @@ def commands():
 
 folder, seen = Path(sys.argv[1]), {"can_be_copied": can_be_copied()}
 lock = locks.lock(folder / "lock")
-with collecting_seldom(), fork_server() as name:
+with collecting_seldom(), fork_server(is_copy=True) as forks:
     import ray
     from pawl.infra.cluster.ray_cluster import ray_cluster
 
-    with ray_cluster(name):
+    with ray_cluster(forks.name):
         def start(**options):
             actors.append(ray.remote(Probe).options(num_cpus=0, **options).remote())
             return ray.get(actors[-1].look.remote())

@@ -17,6 +17,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from pawl.components.core import locks
 from pawl.components.core.pins import current_pins
 from pawl.components.core.relocation import as_variables
+from pawl.components.core.work_meter import Meter
 from pawl.components.errors import OutOfMemoryError, PawlError, WorkerLostError, is_allocation_failure
 from pawl.infra.process import garbage, memory
 from pawl.infra.process.environment import NO_TELEMETRY, quieten_imports
@@ -50,6 +51,7 @@ class WorkerHost:
         with contextlib.suppress(OSError):  # The folder exists on this node if the recipe names a file in it.
             os.chdir(working_folder)
         self._names_node = names_node
+        Meter.report_to(presence_lock.parent)
         self._presence = locks.lock(presence_lock, shared=True) if presence_lock.parent.is_dir() else None
 
     def start(self, rank_0_address: str | None, kind: Callable[..., Any], *args: Any) -> None:

@@ -1,7 +1,7 @@
 """`pawl fork` and `pawl rerun`: branch a run after one of its steps, or do a step again."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,17 +9,20 @@ from typing import Any
 from pawl.components.config.schema import Recipe
 from pawl.components.core import files
 from pawl.components.core.handles import STAGES, Listener, Stage
+from pawl.components.core.pins import Pins
 from pawl.components.errors import InputError
 from pawl.components.recipe.load import load_recipe
 from pawl.components.recipe.presets import without_preset
+from pawl.components.runs.callbacks import Callback
 from pawl.components.runs.forks import create_fork, require_forkable
 from pawl.components.runs.inputs import Inputs
 from pawl.components.runs.lineage import describe_lineage
 from pawl.components.runs.resume import refuse_other_run
 from pawl.components.runs.stored_recipes import stored_pins, stored_recipe
 from pawl.components.storage.run_directory import RunDirectory
-from pawl.pipelines.commands.status import status
+from pawl.pipelines.commands.status import run_result
 from pawl.pipelines.launch.launcher import launch
+from pawl.pipelines.launch.watching import watching
 
 
 def fork(
@@ -28,7 +31,8 @@ def fork(
     at_step: int | None = None,
     from_stage: Stage | None = None,
     run_dir: str | os.PathLike[str] | None = None,
-    listener: Listener = lambda event: None,
+    listener: Listener | None = None,
+    callback: Callback | None = None,
 ) -> dict[str, Any]:
     """Train a new run that shares the parent's first `at_step` steps. The same call continues it.
 
@@ -40,11 +44,11 @@ def fork(
     path = Path(run_dir).absolute() if run_dir else default
     origin = RunDirectory(path).read_lineage().parent
     if origin and (origin.run_dir, origin.step, origin.from_stage) == (str(parent.path), at_step, from_stage):
-        return _continue(RunDirectory(path), overrides, listener)  # Its parent may have moved on, or be gone.
+        return _continue(RunDirectory(path), overrides, listener, callback)  # Its parent may have moved, or be gone.
     step = require_forkable(RunDirectory.existing(parent.path), at_step)
     recipe = forked_recipe(stored_recipe(parent), overrides)
     create = partial(create_fork, parent, step, path=path, from_stage=from_stage)
-    return status(launch(recipe, create, listener, stored_pins(parent)).path)
+    return _train(recipe, create, stored_pins(parent), listener, callback)
 
 
 def rerun(
@@ -54,7 +58,8 @@ def rerun(
     *overrides: str,
     fork_dir: str | os.PathLike[str] | None = None,
     request: str | None = None,
-    listener: Listener = lambda event: None,
+    listener: Listener | None = None,
+    callback: Callback | None = None,
 ) -> dict[str, Any]:
     """Do `step` again from `stage`, and go on to the end. A step that was trained on is left alone and forked.
 
@@ -63,13 +68,22 @@ def rerun(
     directory = RunDirectory.existing(Path(run_dir))
     _check_stage(stage)
     if request and directory.read_state().rerun == request:
-        return _continue(directory, overrides, listener)
+        return _continue(directory, overrides, listener, callback)
     trained = directory.last_trained_step()
     if not 1 <= step <= trained + 1:
         raise InputError(f"{directory.path} has {trained} trained steps, so step must be from 1 to {trained + 1}.")
     if step <= trained:
-        listener(f"Step {step} has been trained on, so this is a fork after step {step - 1}.")
-        return fork(run_dir, *overrides, at_step=step - 1, from_stage=stage, run_dir=fork_dir, listener=listener)
+        if listener:
+            listener(f"Step {step} has been trained on, so this is a fork after step {step - 1}.")
+        return fork(
+            run_dir,
+            *overrides,
+            at_step=step - 1,
+            from_stage=stage,
+            run_dir=fork_dir,
+            listener=listener,
+            callback=callback,
+        )
 
     def forget(inputs: Inputs) -> RunDirectory:
         with directory.owned():
@@ -83,7 +97,7 @@ def rerun(
         return directory
 
     recipe = load_recipe(stored_recipe(directory), overrides)
-    return status(launch(recipe, forget, listener, stored_pins(directory)).path)
+    return _train(recipe, forget, stored_pins(directory), listener, callback)
 
 
 def forked_recipe(stored: dict[str, Any], overrides: Sequence[str]) -> Recipe:
@@ -93,9 +107,23 @@ def forked_recipe(stored: dict[str, Any], overrides: Sequence[str]) -> Recipe:
     return load_recipe(stored, ["checkpoint.mirror=null", *overrides])
 
 
-def _continue(directory: RunDirectory, overrides: Sequence[str], listener: Listener) -> dict[str, Any]:
+def _continue(
+    directory: RunDirectory, overrides: Sequence[str], listener: Listener | None, callback: Callback | None
+) -> dict[str, Any]:
     recipe = load_recipe(stored_recipe(directory), overrides)
-    return status(launch(recipe, lambda _: directory, listener, stored_pins(directory)).path)
+    return _train(recipe, lambda _: directory, stored_pins(directory), listener, callback)
+
+
+def _train(
+    recipe: Recipe,
+    choose: Callable[[Inputs], RunDirectory],
+    pins: Pins,
+    listener: Listener | None,
+    callback: Callback | None,
+) -> dict[str, Any]:
+    with watching(listener, callback) as watcher:
+        directory = launch(recipe, choose, watcher, pins)
+    return run_result(directory)
 
 
 def _check_stage(stage: str | None) -> None:

@@ -12,6 +12,7 @@ from pawl.components.core.paths import format_suffix, is_hub_id, is_pattern
 from pawl.components.core.pins import Pins, pinned
 from pawl.components.errors import PawlError, RunStoppedError, brief, is_disk_full
 from pawl.components.preflight.recipe import refuse_broken_code
+from pawl.components.runs.early_stopping import finished_note
 from pawl.components.runs.inputs import Inputs
 from pawl.components.runs.resume import start_or_resume
 from pawl.components.runs.stored_recipes import RecipeOrigin, stored_pins
@@ -72,7 +73,7 @@ def launch(
                     listener(note)
                 with mirror.following() if mirror else nullcontext(lambda: None) as push:
                     if directory.is_finished():
-                        listener("This run has finished already. Ask for more train.steps to go on.")
+                        listener(finished_note(directory))
                     else:
                         _run(inputs, directory, services, listener, push, began, tracked=not trial_of)
                     if not trial_of and not directory.read_state().published:

@@ -68,6 +68,7 @@ class Grade:
     applies: bool = True  # False if the reward declined to grade the sample, which is no error.
     logged: Mapping[str, float] = field(default_factory=dict)  # Metrics that are not part of the reward.
     remarks: Mapping[str, str] = field(default_factory=dict)  # Any other values that the reward returned, as text.
+    weights: Mapping[str, float] = field(default_factory=dict)  # Of those of `environment.rewards` that count here.
 
     @property
     def is_graded(self) -> bool:

@@ -26,6 +26,7 @@ from pawl.components.records import (
     UNFILTERED_OLD_LOGPROBS,
     VALUES,
     Annotation,
+    Grade,
     Sample,
 )
 
@@ -76,7 +77,8 @@ class Estimator:
             if self.kl_coef and self.kl.applied_to != "loss":
                 divergence = kl_estimate(_unfiltered_old(batch), batch.columns[REFERENCE_LOGPROBS], self.kl)
                 penalties, metrics["kl_penalty"] = self.kl_coef * divergence, divergence.mean().item()
-            columns = [column.cpu().split(batch.lengths.tolist()) for column in self._columns(batch, penalties)]
+            whole = self._columns(batch, penalties, [sample.grade for sample in counted])
+            columns = [column.cpu().split(batch.lengths.tolist()) for column in whole]
             for sample, weight, *parts in zip(counted, weights.tolist(), *columns, strict=True):
                 spread = {name: sample.spread(part.numpy()) for name, part in zip(names, parts, strict=True)}
                 if TURN_PENALTIES in sample.columns:
@@ -87,14 +89,14 @@ class Estimator:
         metrics["masked_samples"] = sum(bool(sample.weight and not notes[sample.id].weight) for sample in samples)
         return Estimate(notes, metrics)
 
-    def _columns(self, batch: LossBatch, penalties: Tensor) -> list[Tensor]:
+    def _columns(self, batch: LossBatch, penalties: Tensor, grades: Sequence[Grade]) -> list[Tensor]:
         """Return each token's advantage and, with GAE, the critic's target. `penalties` are the KL's, per token."""
         settings, in_reward, returns = self.advantage, penalties * (self.kl.applied_to == "reward"), None
         if isinstance(settings, GaeSettings):
             advantages, returns = gae(batch, batch.columns[VALUES], -in_reward, settings)
         elif self.reward_coef:
             rewarded = replace(batch, rewards=batch.rewards - batch.sample_sum(in_reward))
-            advantages = self.reward_coef * self._by_group(rewarded, settings)
+            advantages = self.reward_coef * self._by_group(rewarded, settings, grades)
         else:
             advantages = torch.zeros_like(penalties)
         advantages, has_signal = advantages - (penalties - in_reward), torch.ones_like(penalties)
@@ -109,7 +111,7 @@ class Estimator:
             advantages = advantages.clamp(*settings.clip)
         return [advantages] if returns is None else [advantages, returns]
 
-    def _by_group(self, batch: LossBatch, settings: AdvantageSettings) -> Tensor:
+    def _by_group(self, batch: LossBatch, settings: AdvantageSettings, grades: Sequence[Grade]) -> Tensor:
         if settings.function:
             sizes = {"sample": len(batch.rewards), "token": len(batch.sample_index)}
             advantages = call_custom("algorithm.advantage.function", settings.function, sizes, batch).double()
@@ -118,12 +120,25 @@ class Estimator:
             return self.per_sample(batch)[batch.sample_index]
         if not settings.per_component:
             return grpo_advantages(batch.rewards, batch.group_ids, settings).advantages[batch.sample_index]
-        returned = f"The reward returned {', '.join(batch.components) or 'one number'}."
-        if len(batch.components) < 2:
+        return _by_component(batch, settings, grades)[batch.sample_index]
+
+
+def _by_component(batch: LossBatch, settings: AdvantageSettings, grades: Sequence[Grade]) -> Tensor:
+    """Return each sample's GDPO advantage. The rewards of a list have weights, and any may be absent from a step."""
+    components, weights = batch.components, None
+    if listed := {name for grade in grades for name in grade.weights}:
+        components = dict.fromkeys(listed, torch.zeros_like(batch.rewards)) | dict(components)
+        weights = {
+            name: batch.rewards.new_tensor([x.weights.get(name, 0.0) if x.weights else 1.0 for x in grades])
+            for name in components
+        }
+    else:
+        returned = f"The reward returned {', '.join(components) or 'one number'}."
+        if len(components) < 2:
             raise PawlError(f"algorithm.advantage.per_component needs a dict of at least two named rewards. {returned}")
-        if unknown := settings.weights.keys() - batch.components.keys():
+        if unknown := settings.weights.keys() - components.keys():
             raise PawlError(f"algorithm.advantage.weights names {min(unknown)}. {returned}")
-        return gdpo_advantages(batch.components, batch.group_ids, settings)[batch.sample_index]
+    return gdpo_advantages(components, batch.group_ids, settings, weights)
 
 
 def _with_lone_failures_floored(samples: Sequence[Sample]) -> list[Sample]:

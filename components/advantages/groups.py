@@ -39,12 +39,22 @@ def grpo_advantages(rewards: Tensor, group_ids: Tensor, settings: AdvantageSetti
     return GroupAdvantages(advantages, baseline, std)
 
 
-def gdpo_advantages(components: Mapping[str, Tensor], group_ids: Tensor, settings: AdvantageSettings) -> Tensor:
-    """Return GDPO's advantages. Each named reward is normalised separately, so a large one cannot drown the others."""
-    parts = [
-        settings.weights.get(name, 1.0) * grpo_advantages(rewards, group_ids, settings).advantages
-        for name, rewards in sorted(components.items())
-    ]
+def gdpo_advantages(
+    components: Mapping[str, Tensor],
+    group_ids: Tensor,
+    settings: AdvantageSettings,
+    weights: Mapping[str, Tensor] | None = None,
+) -> Tensor:
+    """Return GDPO's advantages. Each named reward is normalised separately, so a large one cannot drown the others.
+
+    `weights` has each sample's factor for each reward. Where it is 0, the sample is left out of that reward's baseline.
+    """
+    parts = [torch.zeros_like(group_ids, dtype=torch.float64) for _ in components]
+    for part, (name, rewards) in zip(parts, sorted(components.items()), strict=True):
+        factors = weights[name] if weights else torch.ones_like(part)
+        applies = factors != 0
+        advantages = grpo_advantages(rewards[applies], group_ids[applies], settings).advantages
+        part[applies] = settings.weights.get(name, 1.0) * factors[applies] * advantages
     total = torch.stack(parts).sum(0)
     return whiten(total, torch.ones_like(total), correction=1)
 

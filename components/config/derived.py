@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pawl.components.config.algorithms import WithTeachers
 from pawl.components.config.data import EnvironmentSettings, Role
 from pawl.components.config.episodes import MultiTurnSettings
+from pawl.components.config.grading import GraderSettings
 from pawl.components.config.optimisation import OptimizerSettings, ScheduleSettings
 from pawl.components.config.schema import Recipe
 
@@ -12,6 +13,11 @@ from pawl.components.config.schema import Recipe
 def environments(recipe: Recipe) -> dict[str, EnvironmentSettings]:
     """Return each dataset's environment, by the dataset's key within `data`, such as `train.0`."""
     return {dataset: source.environment or recipe.environment for dataset, source in recipe.data.sources().items()}
+
+
+def single_rewards(recipe: Recipe) -> list[GraderSettings]:
+    """Return the rewards of all the datasets, with each reward of a list on its own."""
+    return [reward for used in environments(recipe).values() for reward in used.single_rewards()]
 
 
 def is_episodic(environment: EnvironmentSettings) -> bool:

@@ -45,6 +45,10 @@ class RewardSettings(Variant):
         """Yield a message for each setting that cannot work. Each begins with the key's name within this section."""
         yield from ()
 
+    def single_rewards(self) -> tuple["GraderSettings", ...]:
+        """Return the rewards that grade finished completions: this one, each of a list, or none for an episode."""
+        return (self,) if isinstance(self, GraderSettings) else ()
+
 
 @dataclass(frozen=True, kw_only=True)
 class GraderSettings(RewardSettings):

@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from pawl.components.config.derived import environments
 from pawl.components.config.schema import Recipe
-from pawl.components.records import Group, Row, Sample
+from pawl.components.records import Grade, Group, Row, Sample
+from pawl.components.rewards.weighted_sum import logging_failures
 
 _VERL_CORRECT, _VERL_REWARD = "acc", "score"
 Value = TypeVar("Value")
@@ -74,10 +75,19 @@ def score_groups(groups: Sequence[Group], correct: Mapping[str, str]) -> list[Sa
         value = grade.value(correct[prompt.source]) if prompt.source in correct else grade.reward
         if value is None and correct.get(prompt.source) == _VERL_REWARD and not grade.components:
             value = grade.reward
-        is_correct = (grade.is_graded and (value or 0) > 0) if prompt.source in with_accuracy else None
+        is_judged = prompt.source in with_accuracy and not _is_declined(grade, correct.get(prompt.source))
+        is_correct = (grade.is_graded and (value or 0) > 0) if is_judged else None
         components = {**grade.logged, **grade.components} if grade.is_graded else {}
         scores.append(SampleScore(row_key, grade.reward, is_correct, grade.error, components))
     return floor_rewards(scores)[0]
+
+
+def _is_declined(grade: Grade, correct: str | None) -> bool:
+    """Return whether the reward of a list that says what is correct does not apply to the sample."""
+    if not (correct and grade.weights and grade.is_graded):
+        return False
+    name = correct.partition("/")[0]
+    return grade.value(name) is None and name not in logging_failures(grade)
 
 
 def _is_left_out(sample: Sample) -> bool:

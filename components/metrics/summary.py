@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from statistics import fmean
 
 import numpy as np
@@ -21,6 +22,7 @@ from pawl.components.records import (
     samples_of,
     true_spans,
 )
+from pawl.components.rewards.identity import row_hash
 from pawl.components.storage.formats import encode_episode
 
 _HISTOGRAM_BINS = 20
@@ -138,6 +140,7 @@ def rollout_row(group: Group, sample: Sample) -> Row:
         "group_id": sample.group_id,
         "source": group.prompt.source,
         "row": group.prompt.row_index,
+        "row_hash": _row_hash(group),
         "prompt": group.prompt.text,
         "completion": sample.completion,
         "reward": sample.grade.reward if sample.grade.applies else None,
@@ -145,11 +148,28 @@ def rollout_row(group: Group, sample: Sample) -> Row:
         **({"logged": logged} if (logged := {**sample.grade.logged, **sample.grade.remarks}) else {}),
         "error": sample.grade.error,
         "advantage": _advantage(sample) if ADVANTAGES in sample.columns else None,
+        **({} if sample.weight else {"masked": True}),
         "finish_reason": sample.finish_reason,
         "prompt_length": int(sample.loss_mask.argmax()),
         "token_ids": sample.token_ids.tolist(),
         **({"media": list(sample.media)} if sample.media else {}),
     } | _episode_row(sample)
+
+
+@lru_cache(maxsize=1)  # A row may be large, and the lines of a group follow each other.
+def _row_hash(group: Group) -> str:
+    return row_hash(group.prompt.row)
+
+
+def usual_version(step: int, held_out: bool) -> int:
+    """Return the step of the weights that sampled a line of this step's file, unless the line says otherwise."""
+    return step if held_out else step - 1
+
+
+def with_versions(rows: Sequence[Row], groups: Sequence[Group], usual: int) -> list[Row]:
+    """Add `policy_version` to the lines of the samples that other weights finished, as in an asynchronous run."""
+    last = (x.columns[WEIGHT_VERSION][x.loss_mask][-1] if x.num_trained else usual for x in samples_of(groups))
+    return [row if x == usual else row | {"policy_version": int(x)} for row, x in zip(rows, last, strict=True)]
 
 
 def _episode_row(sample: Sample) -> Row:

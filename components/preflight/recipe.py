@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pawl.components.config.data import EnvironmentSettings
 from pawl.components.config.derived import environments
 from pawl.components.config.episodes import AgentSettings, ClassSettings
 from pawl.components.config.schema import Recipe
@@ -13,6 +14,7 @@ from pawl.components.errors import InputError
 from pawl.components.preflight.episodes import FirstPrompt, try_episodes
 from pawl.components.preflight.rewards import Trial, parts_of, prompts_of, try_rewards
 from pawl.components.preflight.source_checks import Source
+from pawl.components.rewards.entries import SumSettings
 from pawl.components.rewards.identity import environment_name
 from pawl.components.runs.inputs import Inputs
 
@@ -51,7 +53,7 @@ def _is_doubtful(inputs: Inputs, part: Part) -> bool:
     source = Source.of(settings)
     if source.may_return_nothing() or source.may_lack_column(prompts_of(part, [0])[0].row):
         return True
-    if settings.correct and settings.correct not in source.component_names():
+    if settings.correct and not _may_return(settings, settings.correct):
         return True
     if settings.spec.runs_user_code or not {"tools", "bind_tools"} & source.words():
         return False
@@ -77,9 +79,18 @@ def _require_correct(recipe: Recipe, trial: Trial) -> None:
     settings, returned = environments(recipe)[trial.source], trial.components | trial.logged
     if not (settings.correct and _shows_components(recipe, trial)):
         return
-    if settings.correct not in returned | Source.of(settings).component_names():
+    if settings.correct not in returned and not _may_return(settings, settings.correct):
         names = ", ".join(sorted(returned)) or "one number"
         raise InputError(f"environment.correct names {settings.correct}. On {trial.where} the reward returned {names}.")
+
+
+def _may_return(settings: EnvironmentSettings, name: str) -> bool:
+    """Return whether a component or logged metric of this name is in the recipe or in the reward's source."""
+    if not isinstance(settings, SumSettings):
+        return name in Source.of(settings).component_names()
+    entry, _, key = name.partition("/")
+    rewards = dict(zip((x.name for x in settings.rewards), settings.single_rewards(), strict=True))
+    return entry in rewards and (not key or _may_return(rewards[entry], key))
 
 
 def _shows_components(recipe: Recipe, trial: Trial) -> bool:
@@ -91,7 +102,9 @@ def _shows_components(recipe: Recipe, trial: Trial) -> bool:
 def _require_weights(recipe: Recipe, trials: dict[str, Trial]) -> None:
     used, returned = environments(recipe), set[str]()
     for source in recipe.data.sources("train"):
-        if used[source].type in ("math", "python", "episode", "agent", "nemo_gym"):
+        if isinstance(settings := used[source], SumSettings):
+            returned |= {entry.name for entry in settings.rewards}
+        elif used[source].type in ("math", "python", "episode", "agent", "nemo_gym"):
             if source not in trials or not _shows_components(recipe, trials[source]):
                 return
             returned |= trials[source].components
@@ -104,6 +117,10 @@ def _unknown_weights(recipe: Recipe, returned: set[str]) -> set[str]:
     """Return the weighted names that were not returned, and that neither the source code nor a reward's name has."""
     if not (advantage := recipe.group_advantage) or not advantage.weights:
         return set()
-    used = environments(recipe).values()
-    known = {word for settings in used for word in (environment_name(settings), *Source.of(settings).component_names())}
+    known = set[str]()
+    for settings in environments(recipe).values():
+        if isinstance(settings, SumSettings):
+            known |= {entry.name for entry in settings.rewards}
+        else:
+            known |= {environment_name(settings), *Source.of(settings).component_names()}
     return set(advantage.weights) - returned - known

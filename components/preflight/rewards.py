@@ -4,21 +4,25 @@ import contextlib
 import difflib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from typing import NoReturn
 
 import numpy as np
 
+from pawl.components.config.grading import GraderSettings
 from pawl.components.data.dataset import Dataset, Part
 from pawl.components.episodes import misuse
 from pawl.components.errors import InputError
 from pawl.components.preflight.watched_row import LACKED, watched
 from pawl.components.records import Grade, Prompt, Row
 from pawl.components.rewards.base import Attempt
+from pawl.components.rewards.entries import SumSettings
 from pawl.components.rewards.grader import AttemptReader
 from pawl.components.rewards.identity import environment_name, graders
 from pawl.components.rewards.isolation import IsolatedReward
+from pawl.components.rewards.weighted_sum import summed
 from pawl.components.rows.columns import COMPLETION, WORKING, Columns, optional
 from pawl.components.rows.shapes import read_answer
 from pawl.components.runs.inputs import Inputs
@@ -46,6 +50,7 @@ class Trial:
     components: frozenset[str] = frozenset()  # The names that any completion returned.
     logged: frozenset[str] = frozenset()
     notes: list[str] = field(default_factory=list)
+    attempt: Attempt | None = None  # What a reward was given for the completion.
 
 
 def certain_error(grades: Sequence[Grade], completions: Sequence[str], row: Row) -> str | None:
@@ -89,26 +94,81 @@ def try_rewards(inputs: Inputs, parts: Sequence[Part]) -> Iterator[Trial]:
     """Yield a trial for each of these datasets that has a grader. Raises `InputError` for a broken reward."""
     used, reader = graders(inputs.recipe), AttemptReader(inputs.tokenizer)
     running: list[IsolatedReward] = []
+
+    def started(reward: GraderSettings) -> IsolatedReward:
+        settings = reward.for_trial(_TIMEOUT_SECONDS)
+        if (found := next((x for x in running if x.settings == settings), None)) is None:
+            running.append(found := stack.enter_context(IsolatedReward(inputs.recipe, settings)))
+        return found
+
     with ExitStack() as stack:
         for part in (part for part in parts if part.source in used and used[part.source].spec.gives_reward):
-            settings = used[part.source].for_trial(_TIMEOUT_SECONDS)
-            if settings.spec.needs_gpu:  # It may need a GPU's memory, and its files have been checked.
+            if isinstance(settings := used[part.source], SumSettings):
+                yield _try_list(settings, started, reader, part)
+            elif settings.spec.needs_gpu:  # It may need a GPU's memory, and its files have been checked.
                 yield Trial(part.source, part.table.name)
-                continue
-            if (environment := next((x for x in running if x.settings == settings), None)) is None:
-                running.append(environment := stack.enter_context(IsolatedReward(inputs.recipe, settings)))
-            yield _try_dataset(environment, reader, part)
+            else:
+                name = environment_name(settings)
+                yield _try_dataset(started(settings), name, reader, part) or _refuse_unused(name, part)
 
 
-def _try_dataset(environment: IsolatedReward, reader: AttemptReader, part: Part) -> Trial:
-    name, indices = environment_name(environment.settings), spread_indices(part, _ROWS_FOR_NONE)
-    for index in indices:
+def _try_list(
+    settings: SumSettings, started: Callable[[GraderSettings], IsolatedReward], reader: AttemptReader, part: Part
+) -> Trial:
+    """Try each reward on its own, and return their sum for one completion. One with weight 0 is never refused."""
+    trials, notes = dict[str, Trial](), list[str]()
+    rewards = list(zip(settings.rewards, settings.single_rewards(), strict=True))
+    for entry, reward in rewards:
+        if reward.spec.needs_gpu:
+            trials[entry.name] = Trial(part.source, part.table.name)
+            notes.append(f"The reward {entry.name} was not called, since a reward model is loaded only by a run.")
+            continue
+        try:
+            trial = _try_dataset(started(reward), entry.name, reader, part)
+        except InputError as error:
+            if entry.weight:
+                raise
+            notes.append(f"{error}. Its weight is 0, so a run would go on without logging it.")
+            continue
+        if trial:
+            trials[entry.name] = trial
+            notes += trial.notes
+        else:
+            notes.append(f"The reward {entry.name} returned None for each row of {part.table.name} that was tried.")
+    weighted = [trials[entry.name] for entry in settings.rewards if entry.weight and entry.name in trials]
+    if not weighted:
+        _refuse_unused("+".join(entry.name for entry in settings.rewards if entry.weight), part)
+    shown = next((trial for trial in weighted if trial.attempt), weighted[0])
+    if (attempt := shown.attempt) is None:
+        return shown
+
+    def grade_of(name: str, reward: GraderSettings) -> Grade:
+        own = trials.get(name)
+        if own is None or own.grade is None:
+            return Grade(applies=False)
+        # A service is asked only once, so its grade counts only if that was for the same completion.
+        if own.attempt == attempt or not own.grade.is_graded:
+            return own.grade
+        return Grade(applies=False) if reward.spec.calls_service else started(reward).grade([attempt])[0]
+
+    grade = summed(settings.rewards, [grade_of(entry.name, reward) for entry, reward in rewards])
+    parts = frozenset(f"{name}/{key}" for name, x in trials.items() for key in x.components | x.logged)
+    return replace(
+        shown, grade=grade, components=frozenset(x.name for x in settings.rewards), logged=parts, notes=notes
+    )
+
+
+def _try_dataset(environment: IsolatedReward, name: str, reader: AttemptReader, part: Part) -> Trial | None:
+    """Return a trial on the first row that the reward applies to, or None if it applies to none of those tried."""
+    for index in spread_indices(part, _ROWS_FOR_NONE):
         (prompt,) = prompts_of(part, [index])
         where, completions = part.table.where(prompt.row_index), _completions(prompt, part)
+        attempts = [
+            reader.of_text(Attempt(prompt.text, x, prompt.row, prompt.source), prompt.token_ids) for x in completions
+        ]
         grades: list[Grade] = []
         # Pawl's own graders take any text, and a judge's calls cost money.
-        for text in completions if environment.settings.spec.runs_user_code else completions[:1]:
-            attempt = reader.of_text(Attempt(prompt.text, text, prompt.row, prompt.source), prompt.token_ids)
+        for attempt in attempts if environment.settings.spec.runs_user_code else attempts[:1]:
             grades += environment.grade([attempt])
             if grades[-1].transient or grades[-1].timed_out:
                 break
@@ -116,9 +176,15 @@ def _try_dataset(environment: IsolatedReward, reader: AttemptReader, part: Part)
             continue
         if error := certain_error(grades, completions[: len(grades)], prompt.row):
             raise InputError(f"{where}: the reward {name} fails on this row: {error}")
-        return _trial(part.source, where, name, completions, grades)
+        trial = _trial(part.source, where, name, completions, grades)
+        return replace(trial, attempt=attempts[completions.index(trial.completion or "")])
+    return None
+
+
+def _refuse_unused(name: str, part: Part) -> NoReturn:
+    count = len(spread_indices(part, _ROWS_FOR_NONE))
     raise InputError(
-        f"{part.table.name}: the reward {name} returned None for every completion of the {len(indices)} rows that were "
+        f"{part.table.name}: the reward {name} returned None for every completion of the {count} rows that were "
         "tried, so nothing would be learnt. None means that it does not apply; a wrong answer needs a number."
     )
 

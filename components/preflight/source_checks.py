@@ -27,7 +27,7 @@ class Source:
     @classmethod
     def of(cls, settings: EnvironmentSettings) -> "Source":
         nodes, functions = list[ast.AST](), list[_Function]()
-        for reference in _references(flatten(as_mapping(settings))):
+        for reference in _references([flatten(as_mapping(x)) for x in settings.single_rewards() or [settings]]):
             location, _, name = reference.rpartition(":")
             if not (file := _file(location)):
                 continue

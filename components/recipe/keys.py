@@ -11,10 +11,15 @@ from pawl.components.config.grading import GraderSettings
 from pawl.components.config.schema import Recipe
 from pawl.components.config.section import IF_ABSENT, hashed_mapping
 from pawl.components.engines import ENGINES
-from pawl.components.rewards import REWARDS
+from pawl.components.rewards import ENTRIES, REWARDS
+from pawl.components.rewards.entries import RewardEntry
 
 # A key that is annotated with one of these base classes takes any class in its registry, chosen by `type`.
-_REGISTRIES: dict[type, Mapping[str, type]] = {AlgorithmSettings: ALGORITHMS, GraderSettings: REWARDS}
+_REGISTRIES: dict[type, Mapping[str, type]] = {
+    AlgorithmSettings: ALGORITHMS,
+    GraderSettings: REWARDS,
+    RewardEntry: ENTRIES,
+}
 # The plain keys whose value must be a name in a registry.
 CHOICES: dict[str, Mapping[str, object]] = {"rollout.engine.type": ENGINES}
 
@@ -71,15 +76,18 @@ def field_at(dotted: str) -> Field[Any] | None:
 
 def with_added_keys(stored: Any, section: Any = Recipe) -> Any:
     """Return a stored recipe in which each key that it lacks has its `if_absent` value, whatever its default."""
-    if isinstance(stored, list):
-        return [with_added_keys(item, section) for item in stored]
-    if not isinstance(stored, dict):
-        return stored
     completed = dict(stored)
     for field in fields(section):
         value = stored.get(field.name)
         if field.name not in stored and IF_ABSENT in field.metadata:
             completed[field.name] = hashed_mapping(field.metadata[IF_ABSENT])
-        elif value is not None and (variant := section_for(field, value if isinstance(value, dict) else {})):
-            completed[field.name] = with_added_keys(value, variant)
+        elif value is not None and sections(field):
+            completed[field.name] = _completed(value, field)
     return completed
+
+
+def _completed(value: Any, field: Field[Any]) -> Any:
+    if isinstance(value, list):
+        return [_completed(item, field) for item in value]
+    variant = section_for(field, value) if isinstance(value, dict) else None
+    return with_added_keys(value, variant) if variant else value

@@ -12,6 +12,7 @@ from pawl.components.config.schema import Recipe
 from pawl.components.recipe.keys import CHOICES, alternatives, sections, tags, takes_list
 from pawl.components.recipe.presets import preset_of
 from pawl.components.recipe.resume_rules import resume_rule
+from pawl.components.rewards.entries import RewardEntry
 
 _INTRODUCTION = """\
 # Recipe reference
@@ -82,6 +83,8 @@ def _rows(section: Any, name: str, types: dict[str, str]) -> Iterator[str]:
             yield _row(key, field, types)
         if len(inner) == 1 and key not in _SAME_AS:
             yield from _rows(inner[0], key, types)
+        elif inner and issubclass(inner[0], RewardEntry):  # Their other keys are those of the reward types.
+            yield from _rows(RewardEntry, f"{key}.0", types)
 
 
 def _row(key: str, field: Field[Any], types: dict[str, str] | None = None) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from pawl.components.config.schema import Recipe
 from pawl.components.config.section import CONTENT, FIXED, FREE, Resume, flatten, hashed_mapping
 from pawl.components.recipe.keys import sections, tags
+from pawl.components.rewards.entries import SumSettings
 
 
 def resume_rule(key: str, settings: Mapping[str, Any]) -> Resume:
@@ -33,6 +34,8 @@ def fixed_settings(recipe: Recipe) -> dict[str, Any]:
     mapping["algorithm"].pop("teachers", None)  # A lone teacher is numbered as if it were in a list.
     teachers = {str(index): hashed_mapping(teacher) for index, teacher in enumerate(recipe.teachers)}
     settings = flatten(mapping) | flatten(teachers, "algorithm.teachers.")
+    for index, entry in enumerate(settings.pop("environment.rewards", ())):
+        settings |= flatten(entry, f"environment.rewards.{index}.")
     if settings["environment.on_error"] == "lowest":  # Directories named by a hash were named under the former default.
         settings["environment.on_error"] = "exclude"
     return {key: value for key, value in settings.items() if resume_rule(key, settings) not in (FREE, CONTENT)}
@@ -41,4 +44,8 @@ def fixed_settings(recipe: Recipe) -> dict[str, Any]:
 def fixed_keys_of(section: Any) -> dict[str, Any]:
     """Return one section's values by name, as `hashed_mapping` does, without its FREE and CONTENT keys."""
     left_out = {field.name for field in fields(section) if field.metadata["resume"] in (FREE, CONTENT)}
-    return {name: value for name, value in hashed_mapping(section).items() if name not in left_out}
+    kept = {name: value for name, value in hashed_mapping(section).items() if name not in left_out}
+    if isinstance(section, SumSettings):  # Its keys are spelt as in an override.
+        del kept["rewards"]
+        kept |= {f"rewards.{x.name}.{name}": value for x in section.rewards for name, value in fixed_keys_of(x).items()}
+    return kept

@@ -8,6 +8,7 @@ from pawl.components.config.derived import environments
 from pawl.components.config.schema import Recipe
 from pawl.components.errors import PawlError
 from pawl.components.records import Annotation, Grade, Group
+from pawl.components.rewards.weighted_sum import logging_failures
 
 
 class GradingCounts(NamedTuple):
@@ -17,6 +18,7 @@ class GradingCounts(NamedTuple):
     first_error: str | None
     gradings: int
     applies: bool = True
+    logged_reward: str | None = None  # If set, these are the failures of that reward, whose weight is 0.
 
 
 def settle_group(group: Group, grades: Sequence[Grade], on_error: str) -> dict[str, Annotation]:
@@ -39,9 +41,14 @@ def is_settled_otherwise(group: Group, on_error: str) -> bool:
 
 
 def _floored(failed: Grade, graded: Sequence[Grade]) -> Grade:
-    names = sorted({name for grade in graded for name in grade.components})
-    components = {name: _lowest({grade.components.get(name, 0.0) for grade in graded}) for name in names}
-    return replace(failed, reward=_lowest({grade.reward for grade in graded}), components=components, floored=True)
+    """Give a failed grade the group's worst reward and components. Under a negative weight, the highest is worst."""
+    weights = {name: weight for grade in graded for name, weight in grade.weights.items()}
+    components = {}
+    for name in sorted({name for grade in graded for name in grade.components}):
+        values = {grade.components.get(name, 0.0) for grade in graded if name in grade.weights or not weights}
+        components[name] = _lowest(values) if weights.get(name, 1) > 0 else max(values)
+    reward = _lowest({grade.reward for grade in graded})
+    return replace(failed, reward=reward, components=components, floored=True, weights=weights or failed.weights)
 
 
 def _lowest(rewards: set[float]) -> float:
@@ -50,16 +57,27 @@ def _lowest(rewards: set[float]) -> float:
 
 
 def outcomes_of(groups: Iterable[Group], notes: Mapping[str, Annotation]) -> list[GradingCounts]:
-    """Summarise the gradings as at most three counts for each dataset, for a grader to send to the driver."""
-    errors: dict[tuple[str, bool, bool], list[str | None]] = {}
+    """Summarise the gradings as a few counts for each dataset, for a grader to send to the driver."""
+    errors: dict[tuple[str, bool, bool, str | None], list[str | None]] = {}
     for group in groups:
         for grade in (notes[sample.id].grade or Grade() for sample in group.samples):
-            errors.setdefault((group.prompt.source, bool(grade.error), grade.applies), []).append(grade.error)
-    return [GradingCounts(source, found[0], len(found), applies) for (source, _, applies), found in errors.items()]
+            errors.setdefault((group.prompt.source, bool(grade.error), grade.applies, None), []).append(grade.error)
+            for name, error in logging_failures(grade).items():
+                errors.setdefault((group.prompt.source, True, True, name), []).append(error)
+    return [GradingCounts(source, x[0], len(x), applies, name) for (source, _, applies, name), x in errors.items()]
 
 
 def check_gradings(recipe: Recipe, outcomes: Sequence[GradingCounts], of: str = "", advice: str = "") -> str | None:
     """Return a message for the user if any grading failed. Raise it if none succeeded, or if `on_error` is `stop`."""
+    messages = [_check_weighted(recipe, [outcome for outcome in outcomes if not outcome.logged_reward], of, advice)]
+    for name in dict.fromkeys(filter(None, (outcome.logged_reward for outcome in outcomes))):
+        failed = [outcome for outcome in outcomes if outcome.logged_reward == name]
+        count = f"{sum(outcome.gradings for outcome in failed)} samples{of and f' of {of}'}"
+        messages.append(f"The reward {name}, which is only logged, failed on {count}: {failed[0].first_error}")
+    return "\n".join(filter(None, messages)) or None
+
+
+def _check_weighted(recipe: Recipe, outcomes: Sequence[GradingCounts], of: str, advice: str) -> str | None:
     if outcomes and not any(outcome.applies for outcome in outcomes):
         message = f"The reward returned None for every sample{of and f' of {of}'}, so nothing is graded."
         raise PawlError(f"{message}\n{advice}".rstrip())

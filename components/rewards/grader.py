@@ -17,8 +17,9 @@ from pawl.components.rewards.base import Attempt
 from pawl.components.rewards.failures import settle_group
 from pawl.components.rewards.functions.arguments import Binding
 from pawl.components.rewards.identity import combined_code, distinct_graders, environment_name
-from pawl.components.rewards.isolation import EDITED, IsolatedReward
+from pawl.components.rewards.isolation import EDITED
 from pawl.components.rewards.reasoning import MARKERS, answer_part, open_reasoning
+from pawl.components.rewards.weighted_sum import start_reward
 
 _BRACKETED = re.compile(r"[<\[].+[>\]]")
 
@@ -91,7 +92,7 @@ class Grader(ExitStack):
         self._settings = environments(recipe)
         self._is_mixed = any(x != next(iter(self._settings.values())) for x in self._settings.values())
         with ExitStack() as stack:
-            self._running = [stack.enter_context(IsolatedReward(recipe, x)) for x in distinct_graders(recipe)]
+            self._running = [stack.enter_context(start_reward(recipe, x)) for x in distinct_graders(recipe)]
             self.push(stack.pop_all())
         self.code_digest = combined_code(recipe, [reward.code_digest for reward in self._running])
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import MISSING, dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
 from pawl.components.config.grading import GraderSettings, RewardSpec
@@ -42,6 +42,7 @@ class MathSettings(GraderSettings):
 @dataclass(frozen=True, kw_only=True)
 class PythonSettings(GraderSettings):
     spec = RewardSpec(runs_user_code=True)
+    may_decline: ClassVar[bool] = False  # Whether None means that it does not apply, in any signature, as in TRL's.
 
     type: str = key("python", "Reward from your own function.")
     function: str = key(MISSING, "A function or a list: `file.py:name` or `module:name`.", resume=CONTENT, path=True)
@@ -58,6 +59,12 @@ class PythonSettings(GraderSettings):
     def validate(self) -> Iterator[str]:
         if not is_reference(self.function):
             yield "function must look like my_rewards.py:score"
+
+
+class ListedPythonSettings(PythonSettings):
+    """A function among `environment.rewards`."""
+
+    may_decline = True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,8 +16,10 @@ from pawl.components.metrics.summary import (
     selection_metrics,
     summarise_training,
     summarise_validation,
+    usual_version,
     validation_rows,
     with_rewards_of_graded,
+    with_versions,
 )
 from pawl.components.models.files import load_tokenizer
 from pawl.components.rewards.failures import GradingCounts, is_settled_otherwise, outcomes_of
@@ -62,6 +64,7 @@ class GraderWorker:
             rows = validation_rows(groups, correct, ungraded_datasets(recipe))
         else:
             rows = [rollout_row(group, sample) for group in groups for sample in group.samples]
+        rows = with_versions(rows, groups, usual_version(batch.step, held_out))
         write_lines(self._directory.rollouts_file(batch.step, held_out), rows)
         self._directory.checksums.record([self._directory.rollouts_file(batch.step, held_out)])
         of_validation = partial(summarise_validation, correct=correct)

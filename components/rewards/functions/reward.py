@@ -27,6 +27,7 @@ class _Reward:
     function: Callable[..., Any]
     binding: Binding
     weight: float
+    may_decline: bool
 
     @property
     def is_async(self) -> bool:
@@ -91,7 +92,7 @@ def _rewards(found: Any, settings: PythonSettings) -> list[_Reward]:
     for index, (function, weight) in enumerate(zip(functions, weights, strict=True)):
         name = getattr(getattr(function, "func", function), "__name__", type(function).__name__).strip("<>")
         name = f"{name}_{index}" if name in rewards else name
-        rewards[name] = _Reward(name, function, bind(function, settings.options), weight)
+        rewards[name] = _Reward(name, function, bind(function, settings.options), weight, settings.may_decline)
     if unused := settings.options.keys() - {name for x in rewards.values() for name in x.binding.names("option")}:
         raise InputError(f"it has no parameter for environment.options.{min(unused)}")
     return list(rewards.values())
@@ -107,7 +108,8 @@ def _listed(returned: Any, count: int) -> list[Any]:
 
 
 def _read(reward: _Reward, result: Any, logged: Mapping[str, Any]) -> Grade:
-    return results.with_logged(_READERS[reward.binding.convention](result), logged)
+    read = results.optional_grade if result is None and reward.may_decline else _READERS[reward.binding.convention]
+    return results.with_logged(read(result), logged)
 
 
 def _weighted_sum(rewards: Sequence[_Reward], grades: Sequence[Grade]) -> Grade:

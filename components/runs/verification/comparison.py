@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pawl.components.config.derived import environments
+from pawl.components.config.derived import single_rewards
 from pawl.components.config.schema import Recipe
 from pawl.components.records import ADVANTAGES, samples_of
 from pawl.components.rewards.settings import ScorerSettings
@@ -69,7 +69,7 @@ class Tolerance:
     @classmethod
     def of(cls, recipe: Recipe, zero_signal: ZeroSignalUpdates) -> "Tolerance":
         """Choose a recipe's limits. The weights get the widest, as Adam gives even a tiny gradient a whole step."""
-        scorers = [used for used in environments(recipe).values() if isinstance(used, ScorerSettings)]
+        scorers = [used for used in single_rewards(recipe) if isinstance(used, ScorerSettings)]
         precisions = {recipe.model.precision, *(scorer.precision for scorer in scorers)}
         precisions |= {teacher.precision for teacher in recipe.teachers if teacher.precision}
         metrics, weights, optimiser = (1e-3, 0.02, 0.01) if precisions == {"float32"} else (0.1, 0.75, 0.25)

@@ -91,7 +91,7 @@ class RunDirectory:
 
     def is_finished(self) -> bool:
         state = self.read_state()
-        if not state.finished or state.finished.step != state.total_steps:
+        if not state.finished or (state.finished.step != state.total_steps and not state.stop_reason):
             return False
         if self.model_folder.is_dir():
             return True

@@ -26,6 +26,7 @@ VALUES = "values"
 RETURNS = "returns"
 TEACHER_LOGPROBS = "teacher_logprobs"  # A chunk's logprob is divided equally among its tokens.
 TEACHER_CHUNKS = "teacher_chunks"  # The index of the span of text that both tokenizers delimit, or -1.
+IN_PROMPT = "in_prompt"  # 1 at the trained tokens that belong to the prompt, and not to an answer.
 TURN_PENALTIES = "turn_penalties"  # A value other than 0 replaces the token's advantage. Only some samples have it.
 
 # A logged metric of a grade. If it is 1, the sample's loss is masked, while its reward still counts in baselines.

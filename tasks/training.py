@@ -29,7 +29,8 @@ def load(run: RunHandle, progress: Progress) -> Batch:
     trainer, draws = cast(Pool[OfflineTrainerWorker], workers.pools.trainer), context.inputs.next_draws(progress)
     # The base model is part of the name, because the entry of the reference logprobs is named after this one.
     model = context.model_hash, recipe.model.precision
-    entry = journal.entry(step, "load", model, recipe.algorithm.type, context.inputs.draws_key(draws))
+    rows = context.inputs.draws_key(draws), *context.algorithm.prepared_with
+    entry = journal.entry(step, "load", model, recipe.algorithm.type, *rows)
     batch = Batch(step, draws, (entry,))
     with reporter.timer.stage("load", trainer):
         if journal.result(entry) is None:

@@ -32,6 +32,9 @@ OFFLINE = {
     "sft": "algorithm.type=sft train.schedule.warmup=1 train.schedule.decay=cosine train.schedule.final_factor=0.5",
     "dpo": "algorithm.type=dpo algorithm.beta=1 model.lora.rank=4 train.backend.workers=2",
     "reward_model": "algorithm.type=reward_model",
+    "kto": "algorithm.type=kto algorithm.beta=1 train.backend.workers=2",
+    "orpo": "algorithm.type=orpo algorithm.sft_on_prompt=false",
+    "simpo": "algorithm.type=simpo algorithm.beta=2",
 }
 
 

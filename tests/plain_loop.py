@@ -3,6 +3,7 @@
 import torch
 
 from pawl.components.algorithms.base import build_algorithm
+from pawl.components.algorithms.offline import prepared_groups
 from pawl.components.core.handles import Progress
 from pawl.components.core.user_code import load_function
 from pawl.components.packing.microbatches import Packing, lay_out, pack_samples
@@ -42,9 +43,7 @@ def plain_steps(recipe):
             groups = roll_out(engine, inputs.train.draw(draws, 0), inputs.rollout_spec(), inputs.tokenizer.decode)
             samples = [_graded(score, group, sample) for group in staff.teach(groups) for sample in group.samples]
         else:
-            samples = samples_of(
-                algorithm.prepare(x, inputs.model.pad_token_id) for x in staff.teach(inputs.train.examples(draws, 0))
-            )
+            samples = samples_of(staff.teach(list(prepared_groups(algorithm, inputs.train, draws, 0))))
         for name, query in algorithm.queries.items():
             columns = trainers[query.model].logprobs(pack_samples(samples, packing), query)
             samples = [sample.annotated(Annotation({name: columns[sample.id]})) for sample in samples]

@@ -3,11 +3,14 @@
 from pawl.components.algorithms.distillation import DistillationSettings
 from pawl.components.algorithms.dpo import DpoSettings
 from pawl.components.algorithms.grpo import GrpoSettings
+from pawl.components.algorithms.kto import KtoSettings
 from pawl.components.algorithms.off_policy_distillation import OffPolicyDistillationSettings
 from pawl.components.algorithms.opd import OpdSettings
+from pawl.components.algorithms.orpo import OrpoSettings
 from pawl.components.algorithms.ppo import PpoSettings
 from pawl.components.algorithms.reward_model import RewardModelSettings
 from pawl.components.algorithms.sft import SftSettings
+from pawl.components.algorithms.simpo import SimpoSettings
 from pawl.components.algorithms.xtoken import XTokenSettings
 from pawl.components.config.algorithm_spec import AlgorithmSpec
 from pawl.components.config.algorithms import AlgorithmSettings
@@ -18,6 +21,9 @@ ALGORITHMS: dict[str, type[AlgorithmSettings]] = {
     "ppo": PpoSettings,
     "sft": SftSettings,
     "dpo": DpoSettings,
+    "kto": KtoSettings,
+    "orpo": OrpoSettings,
+    "simpo": SimpoSettings,
     "reward_model": RewardModelSettings,
     "distillation": DistillationSettings,
     "opd": OpdSettings,

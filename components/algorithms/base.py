@@ -14,6 +14,8 @@ from pawl.components.distillation.teacher_head import TeacherHead
 from pawl.components.losses.balancing import BalancingLoss
 from pawl.components.losses.base import Loss, SummedLoss
 from pawl.components.losses.clipped import ClippedLoss
+from pawl.components.losses.tally import Tally
+from pawl.components.losses.unpaired import with_margin
 from pawl.components.losses.value import ValueLoss
 from pawl.components.records import (
     OLD_LOGPROBS,
@@ -30,6 +32,8 @@ from pawl.components.trainers.base import LogprobQuery, ModelRole
 
 # The `queries` of an offline algorithm that needs the starting model's logprobs.
 REFERENCE_QUERY = {REFERENCE_LOGPROBS: LogprobQuery("reference", Sampling())}
+# With this query, each offline row's prompt is also joined with another row's answers, which the policy then scores.
+MISMATCH_QUERY = {OLD_LOGPROBS: LogprobQuery("policy", Sampling(), of_mismatches=True)}
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,19 @@ class Algorithm:
     first_update_loss: Loss | None = None  # Replaces `loss` in a step's first update of the policy.
     loss_with_heads: Callable[[Sequence[TeacherHead]], Loss] | None = None  # For `spec.needs_teacher_heads`.
     auxiliary: tuple[Loss, ...] = ()  # The model's own losses, added to the policy's in training but not in validation.
+    prepared_with: tuple[object, ...] = ()  # The settings that decide an offline row's samples. They name its entry.
+    # For a loss whose `counts` are more than one divisor: the metrics that it is the sum of, with their weights.
+    loss_terms: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def needs_mismatches(self) -> bool:
+        return any(query.of_mismatches for query in self.queries.values())
+
+    def held_out_metrics(self, tally: Tally, count: float) -> dict[str, float]:
+        """Return the loss and metrics of rows that were tallied with divisors of 1. `count` is their summed counts."""
+        metrics = with_margin(tally.metrics())
+        terms = [weight * metrics[name] for name, weight in self.loss_terms.items()]
+        return metrics | {"loss": sum(terms) if terms else tally.loss / count}
 
     @property
     def models(self) -> set[ModelRole]:

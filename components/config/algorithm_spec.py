@@ -18,8 +18,9 @@ ON_POLICY_TEACHER_PRESET = {"environment.type": "none", "rollout.samples_per_pro
 class AlgorithmSpec:
     """What an algorithm needs from the data, the model and the workers. Read it as `recipe.algorithm.spec`."""
 
-    # What a training row holds: a prompt to sample from, a conversation to imitate, or a chosen and a rejected answer.
-    row_kind: Literal["prompt", "demonstration", "pair"]
+    # What a training row holds: a prompt to sample from, a conversation to imitate, a chosen and a rejected answer, or
+    # an answer with a label. A labelled answer's sample has reward 1 if it is desirable, and a pair counts as two.
+    row_kind: Literal["prompt", "demonstration", "pair", "labelled"]
     # With "score", the trained model is a sequence classifier with one label.
     model_head: Literal["language", "score"] = "language"
     # If true, the settings have a `critic` key.

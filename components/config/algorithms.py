@@ -34,6 +34,10 @@ class AlgorithmSettings(Variant):
         """Yield the rules that say when this algorithm's keys have no effect."""
         yield from ()
 
+    def advice(self, rows: Any) -> Iterator[str]:
+        """Yield a note for each setting that does not suit the training rows, which are a `data.dataset.Dataset`."""
+        yield from ()
+
 
 @dataclass(frozen=True, kw_only=True)
 class AdvantageSettings(Section):

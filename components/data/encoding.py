@@ -22,6 +22,7 @@ from pawl.components.records import Row
 from pawl.components.rewards.identity import grading_keys
 from pawl.components.rows.columns import Columns
 from pawl.components.rows.episodes import read_task
+from pawl.components.rows.labelled import read_labelled, read_labels
 from pawl.components.rows.messages import SYSTEM_ROLES, Conversation
 from pawl.components.rows.shapes import framed, has_prompt, read_demonstration, read_pair, read_prompt
 
@@ -44,6 +45,7 @@ class Encoded:
     lengths: tuple[int, ...]  # The length of each sequence's longest context, before truncation.
     fit: Fit
     pictures: tuple[Picture, ...] = ()
+    labels: tuple[bool, ...] = ()  # For a labelled row, whether each conversation is desirable.
 
     @property
     def prompt_ids(self) -> tuple[int, ...]:
@@ -78,6 +80,8 @@ class RowEncoder:
     def _conversations(self, row: Row) -> tuple[Conversation, ...]:
         if self.kind == "pair":
             return read_pair(row, self._columns)
+        if self.kind == "labelled":
+            return read_labelled(row, self._columns)
         if self.kind == "demonstration":
             return (read_demonstration(row, self._columns),)
         if isinstance(self.environment, MultiTurnSettings):
@@ -107,14 +111,18 @@ class RowEncoder:
         if self.recipe.on_policy:
             fit = Fit.OVERLONG if lengths[0] > self.longest else Fit.SHORTENED if fit else fit
             return Encoded(written, tuple(sequences), lengths, fit, pictures)
-        if self.kind == "pair":
+        if len(sequences) == 2:
             _start_together(*sequences)
         if not fit and not _is_trainable(sequences):
             raise RowError("once it is tokenised, nothing is left to learn from")
         if fit and self.recipe.data.overlong == "truncate":
             sequences = [sequence.cut(limit) for sequence in sequences]
             fit = Fit.SHORTENED if _is_trainable(sequences) else Fit.OVERLONG
-        return Encoded(written, tuple(sequences), lengths, fit, pictures)
+        return Encoded(written, tuple(sequences), lengths, fit, pictures, self.labels(row))
+
+    def labels(self, row: Row) -> tuple[bool, ...]:
+        """Return whether each of the row's answers is desirable, or nothing if the algorithm reads no labels."""
+        return read_labels(row, self._columns) if self.kind == "labelled" else ()
 
     def initial_messages(self, row: Row, encoded: Encoded) -> list[dict[str, Any]] | None:
         """Return the `messages` that the row's episodes begin with, or None if it has a single turn."""
@@ -147,10 +155,10 @@ class RowEncoder:
         return checks, *settings, tokens, limits, *([(images.format.digest, images.limits)] if images else [])
 
     @cached_property
-    def kind(self) -> Literal["prompt", "problem", "task", "demonstration", "pair"]:
+    def kind(self) -> Literal["prompt", "problem", "task", "demonstration", "pair", "labelled"]:
         """The kind of row. A problem is a prompt with an expected answer; a task starts a self-graded episode."""
         if not self.recipe.on_policy:
-            return "pair" if self.recipe.algorithm.spec.row_kind == "pair" else "demonstration"
+            return self.recipe.algorithm.spec.row_kind
         if isinstance(self.environment, MultiTurnSettings):
             return "task"
         return "problem" if self.environment.spec.reads_answer else "prompt"

@@ -92,7 +92,7 @@ class Loss(Protocol):
         """Whether the loss compares a group's samples, which must then be in one microbatch."""
 
     def counts(self, sample: Sample) -> Totals:
-        """Return what the sample adds to each divisor, such as `{"tokens": 12}`."""
+        """Return what the sample adds to each of the update's totals, such as the divisor in `{"tokens": 12}`."""
 
     def contributes(self, sample: Sample) -> bool:
         """Return False only if the sample adds nothing to the loss or gradient, whatever the model outputs."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from pawl.components.losses.tally import Tally
+from pawl.components.losses.unpaired import with_margin
 from pawl.components.losses.value import with_explained_variance
 from pawl.components.records import Plan
 from pawl.components.trainers.base import UpdateResult
@@ -26,7 +27,7 @@ def update_metrics(plan: Plan, results: Sequence[Sequence[Sequence[UpdateResult]
         tally = tallies[prefix]
         metrics |= {f"{prefix}loss": tally.loss / len(values), f"{prefix}grad_norm": sum(values) / len(values)}
         metrics |= tally.metrics()
-    return with_explained_variance(metrics) | {
+    return with_margin(with_explained_variance(metrics)) | {
         "updates": applied,
         "skipped_updates": sum(not ranks[0].applied for ranks in by_update),
         "computed_samples": sum(layout.computed_samples for _, layout in plan),

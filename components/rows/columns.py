@@ -1,7 +1,7 @@
 """Recognition of a row's columns by their names."""
 
 import re
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, fields
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +16,7 @@ PROMPT: Names = ("prompt", "question", "problem", "input", "query", "instruction
 COMPLETION: Names = ("completion", "response", "output", "answer", "solution", "target")
 CHOSEN: Names = ("chosen", "chosen_response", "response_chosen", "preferred_output")
 REJECTED: Names = ("rejected", "rejected_response", "response_rejected", "non_preferred_output")
+LABEL: Names = ("label", "kto_tag")
 SYSTEM: Names = ("system", "system_prompt")
 IMAGES: Names = ("image", "images", "image_path", "image_paths", "image_url", "image_urls")
 # RESULT is preferred to WORKING: where a dataset has both, `solution` is the working and `answer` the result.
@@ -31,10 +32,11 @@ class Columns:
     answer_key: str | None = None
     chosen_key: str | None = None
     rejected_key: str | None = None
+    label_key: str | None = None
 
     @classmethod
     def of(cls, settings: RowSettings) -> "Columns":
-        return cls(settings.prompt_key, settings.answer_key, settings.chosen_key, settings.rejected_key)
+        return cls(**{field.name: getattr(settings, field.name) for field in fields(cls)})
 
     def known_names(self) -> set[str]:
         given = (plain_name(name) for name in astuple(self) if name)

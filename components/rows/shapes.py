@@ -76,7 +76,7 @@ def find_answer(row: Row, columns: Columns) -> tuple[str, Any]:
     return find(row, given, wanted, "answer")
 
 
-def read_demonstration(row: Row, columns: Columns) -> Conversation:
+def read_demonstration(row: Row, columns: Columns, may_be_empty: bool = False) -> Conversation:
     """Return a row's conversation for supervised training, from messages, a prompt with its answer, or plain text."""
     has_answer = bool(columns.answer_key) or optional(row, names.COMPLETION) is not None
     prompt_key = columns.prompt_key
@@ -97,16 +97,16 @@ def read_demonstration(row: Row, columns: Columns) -> Conversation:
                     "the answer could be 'completion' or the prompt's last turn; choose with data.answer_key, or "
                     'give that turn "prefix": true if the completion continues it'
                 )
-            return _require_answers(_conversation(row, [], messages))
+            return _require_answers(_conversation(row, [], messages), may_be_empty)
     elif not columns.answer_key and len(messages) > 1 and not has_answer:
-        return _require_answers(_conversation(row, [], messages))
+        return _require_answers(_conversation(row, [], messages), may_be_empty)
     answer = _answer_messages(*find(row, columns.answer_key, names.COMPLETION, "answer"))
     prompt, prefill = _without_answer(row, column, messages, answer[-1]["content"])
     if answer[: len(prompt)] == prompt:  # As the `chosen` of many preference datasets does.
         answer = answer[len(prompt) :]
     if len(answer) == 1 and (reasoning := optional(row, ("reasoning_content",))) and isinstance(reasoning, str):
         answer = [{"reasoning_content": reasoning} | answer[0]]
-    return _require_answers(_conversation(row, prompt, answer, prefill))
+    return _require_answers(_conversation(row, prompt, answer, prefill), may_be_empty)
 
 
 def read_pair(row: Row, columns: Columns) -> tuple[Conversation, Conversation]:
@@ -237,7 +237,7 @@ def _template_kwargs(row: Row) -> dict[str, Any] | None:
 
 def _require_wanted(row: Row, columns: Columns) -> None:
     """Raise `UnwantedError` for a bad answer in a KTO file, which a label distinguishes from the good ones."""
-    for key in matches(row, ("label", "kto_tag")):
+    for key in matches(row, names.LABEL):
         if truth(row[key]) is False and plain_name(key) != plain_name(columns.answer_key or ""):
             if str(row[key]).strip().lower() == "false" or plain_name(key) == "kto_tag":
                 raise UnwantedError(f"its {key!r} is false")

@@ -24,10 +24,16 @@ class LogprobQuery:
     model: ModelRole
     sampling: Sampling
     output: ModelOutput = "logprobs"
+    of_mismatches: bool = False  # Only an offline algorithm's mismatched samples, which have weight 0, need the column.
+
+    def covers(self, sample: Sample) -> bool:
+        """Return whether the model has to run over the sample. Otherwise its column is zeros."""
+        return bool(sample.num_trained) and not (self.of_mismatches and sample.weight)
 
     def hash_fields(self) -> dict[str, object]:
         """Return what the journal hashes. The keys are a stored format, and must survive any rename of the fields."""
-        return {"model": self.model, "sampling": self.sampling, "output": self.output}
+        fields: dict[str, object] = {"model": self.model, "sampling": self.sampling, "output": self.output}
+        return fields | ({"of_mismatches": True} if self.of_mismatches else {})
 
 
 @dataclass(frozen=True)

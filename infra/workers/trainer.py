@@ -10,14 +10,16 @@ from pathlib import Path
 from torch import Tensor
 
 from pawl.components.algorithms.base import build_algorithm
+from pawl.components.algorithms.offline import prepared_groups
 from pawl.components.config.schema import Recipe
 from pawl.components.core.handles import Batch, PackedBatch, Progress
 from pawl.components.core.hardware import choose_dtype
 from pawl.components.core.seeds import derive_seed
+from pawl.components.core.work_meter import COMPUTED
 from pawl.components.data.dataset import Dataset
 from pawl.components.distillation.teacher_head import FrozenHead, TeacherHead
 from pawl.components.errors import PawlError
-from pawl.components.losses.base import sum_counts
+from pawl.components.losses.base import Totals, sum_counts
 from pawl.components.losses.custom import load_custom_functions
 from pawl.components.losses.tally import Tally
 from pawl.components.models.families.warnings import path_notes
@@ -136,7 +138,9 @@ class TrainerWorker:
     def train(self, packed: PackedBatch, recipe: Recipe) -> list[UpdateResult]:
         """Apply this pool's updates of the packed batch, and return the result of each."""
         settings, shard, results, is_first = trainer_settings(recipe, self.role), self._dp_shard.index, [], True
-        for index, (update, layout) in enumerate(self._journal.plan(packed)):
+        plan = self._journal.plan(packed)
+        COMPUTED.begin(sum(len(ids) for u, x in plan if self._belongs_here(u) for ids in x.microbatches[shard]))
+        for index, (update, layout) in enumerate(plan):
             if self._belongs_here(update):
                 groups = self._journal.read(packed.batch, layout.group_ids[shard], with_teacher_outputs=True)
                 samples = {sample.id: sample for sample in samples_of(groups)}
@@ -150,17 +154,30 @@ class TrainerWorker:
         return results
 
     @if_out_of_memory("validating", f"Lower train.logprob_tokens. {_LONG_SAMPLE}")
-    def evaluate(self, rows: Sequence[Group] | Batch) -> tuple[Tally, float]:
-        """Return the summed loss of this data-parallel shard, and the number of tokens or pairs in that sum."""
+    def measure_mismatches(self, groups: Sequence[Group]) -> dict[str, float]:
+        """Return what the mismatched samples of this data-parallel shard add to the loss's totals."""
+        samples = [sample for sample in samples_of(groups[self._shard_rows]) if not sample.weight]
+        notes = self._compute_logprobs(samples, self._algorithm.queries)
+        counts = sum_counts(self._algorithm.loss, (sample.annotated(notes[sample.id]) for sample in samples))
+        return counts if self._dp_shard.reports else {}
+
+    @if_out_of_memory("validating", f"Lower train.logprob_tokens. {_LONG_SAMPLE}")
+    def evaluate(self, rows: Sequence[Group] | Batch, measured: Totals | None = None) -> tuple[Tally, float]:
+        """Return the summed loss of this data-parallel shard, and the number of tokens or pairs in that sum.
+
+        `measured` is the sum of `measure_mismatches` over all the held-out rows.
+        """
         if isinstance(rows, Batch):
             groups = self._journal.read(rows, rows.group_ids[self._shard_rows], with_teacher_outputs=True)
         else:
             groups = list(rows[self._shard_rows])
-        samples, loss = samples_of(groups), self._algorithm.loss
+        samples, loss = [sample for sample in samples_of(groups) if sample.weight], self._algorithm.loss
         notes, counts = self._compute_logprobs(samples, self._algorithm.queries), sum_counts(loss, samples)
         packing = replace(self._forward_packing, whole_groups=loss.needs_whole_groups)
         microbatches = pack_samples([sample.annotated(notes[sample.id]) for sample in samples], packing)
-        tally = self._trainer.evaluate(microbatches, loss, dict.fromkeys(counts, 1.0), self._algorithm.sampling)
+        COMPUTED.begin(len(samples))
+        totals = {**dict.fromkeys(counts, 1.0), **(measured or {})}
+        tally = self._trainer.evaluate(microbatches, loss, totals, self._algorithm.sampling)
         return (tally, sum(counts.values())) if self._dp_shard.reports else (Tally(), 0.0)
 
     def next_weight_bucket(self, is_first: bool) -> Manifest | None:
@@ -219,9 +236,13 @@ class TrainerWorker:
         self, samples: Sequence[Sample], queries: Mapping[str, LogprobQuery]
     ) -> dict[str, Annotation]:
         """Compute a column for each query. An episode that failed before its first turn gets zeros."""
-        microbatches = pack_samples([sample for sample in samples if sample.num_trained], self._forward_packing)
-        blanks = {sample.id: sample.spread(0) for sample in samples if not sample.num_trained}
-        columns = {name: blanks | self._trainer.logprobs(microbatches, query) for name, query in queries.items()}
+        COMPUTED.begin(sum(query.covers(sample) for query in queries.values() for sample in samples))
+        columns, packed = {}, {}
+        for name, query in queries.items():
+            if query.of_mismatches not in packed:
+                packed[query.of_mismatches] = pack_samples([*filter(query.covers, samples)], self._forward_packing)
+            blanks = {sample.id: sample.spread(0) for sample in samples if not query.covers(sample)}
+            columns[name] = blanks | self._trainer.logprobs(packed[query.of_mismatches], query)
         return {sample.id: Annotation({name: columns[name][sample.id] for name in columns}) for sample in samples}
 
     def _belongs_here(self, update: Update) -> bool:
@@ -238,12 +259,11 @@ class OfflineTrainerWorker(TrainerWorker):
 
     def load_rows(self, entry: str, draws: Sequence[int]) -> Counter[str]:
         """Write this rank's rows to the journal, and return token counts to be summed over the ranks."""
-        prepare, counts = build_algorithm(self._recipe).prepare, Counter[str]()
-        for example in self._rows.examples(draws[self._rank_rows], self._recipe.shuffle_seed):
-            group = prepare(example, self._setup.model.pad_token_id)
+        algorithm, counts = build_algorithm(self._recipe), Counter[str]()
+        for group in prepared_groups(algorithm, self._rows, draws, self._recipe.shuffle_seed, self._rank_rows):
             self._journal.write_group(entry, group)
-            counts["total_tokens"] += sum(len(sample.token_ids) for sample in group.samples)
-            counts["global_valid_toks"] += sum(sample.num_trained for sample in group.samples)
+            counts["total_tokens"] += sum(len(sample.token_ids) for sample in group.samples if sample.weight)
+            counts["global_valid_toks"] += sum(sample.num_trained for sample in group.samples if sample.weight)
         return counts
 
 

@@ -24,6 +24,7 @@ from tests.tiny import save_tiny_model, write_rows
 
 TOYS = {"toy_simpo": SimpoSettings, "toy_rank": RankSettings}
 ANSWERS = {"prompt": {}, "demonstration": {"completion": "11"}, "pair": {"chosen": "11", "rejected": "xyz"}}
+ANSWERS["labelled"] = {"completion": "11", "label": True}
 every_algorithm = pytest.mark.parametrize("name", [*ALGORITHMS, *TOYS])
 
 

@@ -84,6 +84,10 @@ OPTIONS = {
         .loss.function={folder}/offline.py:pair model.lora.alpha=2 model.lora.target_modules=[q_proj]
         model.lora.exclude_modules=[q_proj]""",
     "dr_grpo train.optimizer.weight_decay=0.5": "train.optimizer.decay_vectors=false",
+    "kto": ".desirable_weight=2 .undesirable_weight=2",
+    "kto .undesirable_weight=0": ".reference_point=zero",
+    "orpo": ".sft_on_prompt=true",
+    "simpo": ".gamma=2 .label_smoothing=0.1 .alpha=0.5",
     "reward_model": ".loss.function={folder}/offline.py:pair",
 }
 OFFLINE_CODE = (

@@ -1,0 +1,22 @@
+# ORPO on generated word problems: it imitates the right answer and prefers it, with no reference model.
+# Has been run: never
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  precision: float32
+data:
+  train: {name: word-problems, subset: pairs}
+  validation: {name: word-problems, subset: pairs}
+  system_prompt: Answer in one short sentence.
+algorithm:
+  type: orpo
+  beta: 0.1
+train:
+  steps: 20
+  batch_size: 16
+  microbatch_tokens: 1024
+  optimizer: {lr: 3.0e-5}
+  schedule: {warmup: 2, decay: cosine, final_factor: 0.1}
+validation:
+  max_rows: 64
+checkpoint:
+  keep: 2

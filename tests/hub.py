@@ -1,5 +1,6 @@
 """A mock of the Hugging Face Hub on loopback, with model and dataset repositories that have commits."""
 
+import base64
 import hashlib
 import json
 import re
@@ -12,6 +13,7 @@ import pytest
 
 _API = re.compile(r"/api/(model|dataset)s/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)/?(.*))?")
 _FILE = re.compile(r"/(?:(dataset)s/)?([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+_WRITE = re.compile(r"/api/models/([^/]+/[^/]+)/(preupload|commit)/main")
 
 
 class Hub:
@@ -23,6 +25,10 @@ class Hub:
         self.downloads = []  # The name of each file whose bytes were asked for.
         self._repositories = {}  # By kind and name: the commit of each revision.
         self._commits = {}  # The files of each.
+        self.tokens = {}  # The role of each token of the user `me`.
+        self.private = set()  # The names of the private repositories.
+        self.refuses_commits = False
+        self._large_files = {}  # By SHA-256.
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -41,6 +47,10 @@ class Hub:
         self._repositories.setdefault((kind, name), {}).update({branch: commit, commit: commit})
         return commit
 
+    def files(self, name):
+        """The files of a model's newest commit."""
+        return self._commits[self._repositories["model", name]["main"]]
+
     @property
     def environment(self):
         """The variables that point a new process at this Hub and at its own caches."""
@@ -54,10 +64,55 @@ class Hub:
             "HF_UPDATE_DOWNLOAD_COUNTS": "0",
         }
 
-    def answer(self, method, target, form):
+    def _take(self, path, content, token):
+        """Returns the status and the JSON for a request that is part of an upload, or None for any other."""
+        if path == "/api/whoami-v2":
+            account = {"name": "me", "orgs": [], "auth": {"accessToken": {"role": self.tokens.get(token)}}}
+            return (200, account) if token in self.tokens else (401, {"error": "Invalid credentials"})
+        if path == "/api/validate-yaml":
+            return 200, {}
+        if path.startswith("/lfs/"):
+            self._large_files[hashlib.sha256(content).hexdigest()] = content
+            return 200, {}
+        found = _WRITE.fullmatch(path)
+        if not (found or path.endswith(("/repos/create", "/lfs/objects/batch"))):
+            return None
+        if self.tokens.get(token) != "write":
+            return 403, {"error": "Forbidden"}
+        head, *lines = map(json.loads, content.splitlines())
+        if path.endswith("/batch"):
+            actions = {"upload": {"href": f"{self.url}/lfs/new"}}
+            return 200, {"objects": [each | {"actions": actions} for each in head["objects"]]}
+        if found and found[2] == "preupload":
+            modes = {x["path"]: "lfs" if x["path"].endswith(".safetensors") else "regular" for x in head["files"]}
+            return 200, {"files": [{"path": x, "uploadMode": y, "shouldIgnore": False} for x, y in modes.items()]}
+        if found:
+            return self._commit(found[1], lines)
+        name = f"{head['organization']}/{head['name']}"
+        if is_new := ("model", name) not in self._repositories:
+            self.push(name, {".gitattributes": "*.safetensors filter=lfs"})
+            self.private |= {name} if head.get("visibility") == "private" else set()
+        return 200 if is_new else 409, {"url": f"{self.url}/{name}"}
+
+    def _commit(self, name, operations):
+        if self.refuses_commits:
+            return 403, {"error": "Your storage is full"}
+        files = dict(self.files(name))
+        for kind, file in ((x["key"], x["value"]) for x in operations):
+            if kind == "deletedFile":
+                del files[file["path"]]
+            else:
+                is_large = kind == "lfsFile"
+                files[file["path"]] = self._large_files[file["oid"]] if is_large else base64.b64decode(file["content"])
+        commit = self.push(name, files)
+        return 200, {"commitOid": commit, "commitUrl": f"{self.url}/{name}/commit/{commit}"}
+
+    def answer(self, method, target, content, token):
         """Returns the status, the headers and the body for a request."""
         path, query = urlsplit(target)[2:4]
         self.requests.append((method, unquote(path)))
+        if taken := self._take(path, content, token):
+            return taken[0], {"Content-Type": "application/json"}, json.dumps(taken[1]).encode()
         if found := _FILE.fullmatch(path):
             kind, name, revision, inner, action = found[1] or "model", *found.groups()[1:], "resolve"
         elif self.lists and (found := _API.fullmatch(path)):
@@ -73,11 +128,12 @@ class Hub:
             self.downloads += [inner] * (method == "GET")
             return 200, headers | {"ETag": f'"{_blob_id(files[inner])}"'}, files[inner]
         if action == "paths-info":
-            body = [entry for entry in _entries(files) if entry["path"] in parse_qs(form)["paths"]]
+            body = [entry for entry in _entries(files) if entry["path"] in parse_qs(content.decode())["paths"]]
         elif action == "tree":
             body = _entries(files, inner, "recursive=true" in query.lower())
         elif action != "resolve":
-            body = {"id": name, "sha": commit, "private": False, "siblings": [{"rfilename": x} for x in files]}
+            siblings = [{"rfilename": x} for x in files]
+            body = {"id": name, "sha": commit, "private": name in self.private, "siblings": siblings}
         if action == "resolve" or (action == "tree" and not body):
             return 404, headers | {"X-Error-Code": "EntryNotFound"}, b""
         return 200, {"Content-Type": "application/json"}, json.dumps(body).encode()
@@ -97,8 +153,9 @@ def _entries(files, folder="", recursive=True):
 
 class _Handler(BaseHTTPRequestHandler):
     def _reply(self):
-        form = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
-        status, headers, body = self.server.hub.answer(self.command, self.path, form)
+        content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        status, headers, body = self.server.hub.answer(self.command, self.path, content, token)
         if status == 200 and (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
             status, body = 206, body[int(span[1]) : int(span[2]) + 1 if span[2] else None]
         self.send_response(status)
@@ -108,7 +165,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body)
 
-    do_GET = do_HEAD = do_POST = _reply
+    do_GET = do_HEAD = do_POST = do_PUT = _reply
 
     def log_message(self, *_):
         """Keeps the requests out of the test's output."""
@@ -123,6 +180,7 @@ def hub(tmp_path_factory, monkeypatch):
     mock = Hub(tmp_path_factory.mktemp("hub"))
     for name, value in mock.environment.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.delenv("HF_TOKEN", raising=False)
     # The libraries have read those variables on import.
     for owner, name, value in [
         (constants, "ENDPOINT", mock.url),

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pawl.components.errors import InputError
 from pawl.components.models.weight_files import stored_tensors
 
 # Maps a tensor that a model computes with to its float32 values. A tensor that is absent lost nothing by rounding.
@@ -21,13 +22,27 @@ def is_stored_in_bfloat16(folder: Path) -> bool:
 
 def float32_parameters(module: Any) -> set[Tensor]:
     """Return the parameters that always compute in float32: a score head, and those that transformers names."""
-    patterns = [name.replace("*", ".*") for name in getattr(module, "_keep_in_fp32_modules_strict", None) or ()]
     stock_names = ((name.replace(".base_layer.", "."), x) for name, x in module.named_parameters())  # peft adds that.
-    return {
-        parameter
-        for name, parameter in stock_names
-        if name.startswith("score.") or any(re.search(pattern, name) for pattern in patterns)
-    }
+    return {parameter for name, parameter in stock_names if stays_in_float32(module, name, torch.bfloat16)}
+
+
+def stays_in_float32(module: Any, name: str, dtype: torch.dtype) -> bool:
+    """Return whether a weight of a model in `dtype` is float32 even so. For float16, transformers names more."""
+    lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]
+    patterns = (pattern.replace("*", ".*") for each in lists for pattern in getattr(module, each, None) or ())
+    return name.startswith("score.") or any(re.search(pattern, name) for pattern in patterns)
+
+
+def rounded_for_export(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a weight in `dtype`, or raise `InputError` if one of its numbers would become infinite."""
+    rounded = tensor.to(dtype) if tensor.is_floating_point() else tensor
+    if rounded is tensor or tensor.is_meta or not rounded.isinf().any():
+        return rounded
+    if len(large := tensor[rounded.isinf() & tensor.isfinite()]):
+        kind, largest = str(dtype).removeprefix("torch."), torch.finfo(dtype).max
+        problem = f"{name} holds {large.abs().max():.6g}, and {kind} only numbers up to {largest:.6g}"
+        raise InputError(problem, key="--precision", hint="Choose bfloat16 or float32.")
+    return rounded
 
 
 def round_parameters(module: nn.Module, dtype: torch.dtype, only_frozen: bool = False) -> Unrounded:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
@@ -13,19 +14,26 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from pawl.components.models.named_weights import in_buckets
+from pawl.components.models.precision import rounded_for_export, stays_in_float32
 from pawl.components.models.releases import Release
 
 FILE_BYTES = 5 << 30
 
 
 def write_model(
-    folder: Path, module: Any, blanks: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor]], writes: bool = True
+    folder: Path,
+    module: Any,
+    blanks: Mapping[str, Tensor],
+    tensors: Iterable[tuple[str, Tensor]],
+    writes: bool = True,
+    dtype: torch.dtype = torch.float32,
 ) -> None:
     """Write `tensors` into `folder` as the weights of the stock `module`, which may be on the meta device.
 
     What the module's release holds besides them is written too.
     `blanks` have the names, shapes and types that `tensors` will have, under transformers' names in memory and with
     tied tensors once. A layer's tensors must come together. A rank that does not write only consumes the stream.
+    A `dtype` of 16 bits rounds each tensor as it passes, but for buffers and the weights that must stay in float32.
     """
     if not writes:
         for _, tensor in tensors:
@@ -34,12 +42,14 @@ def write_model(
         return
     module.save_pretrained(folder, state_dict={})
     release = Release.of(module, set(blanks))
-    _in_float32(release.config).save_pretrained(folder)
-    planned = dict(_as_on_disk(module, release, _on_meta(blanks)))
+    _with_dtype(release.config, dtype).save_pretrained(folder)
+    rounded = partial(_rounded, module, dtype)
+    planned = dict(_as_on_disk(module, release, rounded(_on_meta(blanks))))
     unloaded = {name: x for name, x in release.unloaded.items() if name not in planned}
-    locations = _lay_out_files(folder, list(in_buckets(chain(planned.items(), _on_meta(unloaded)), FILE_BYTES)))
-    trained = _as_on_disk(module, release, ((name, x.cpu()) for name, x in tensors))
-    for name, tensor in chain(trained, ((name, x[...]) for name, x in unloaded.items())):
+    buckets = in_buckets(chain(planned.items(), rounded(_on_meta(unloaded))), FILE_BYTES)
+    locations = _lay_out_files(folder, list(buckets))
+    trained = _as_on_disk(module, release, rounded((name, x.cpu()) for name, x in tensors))
+    for name, tensor in chain(trained, rounded((name, x[...]) for name, x in unloaded.items())):
         path, start = locations.pop(name)
         with path.open("r+b") as file:
             file.seek(start)
@@ -47,11 +57,18 @@ def write_model(
     assert not locations, f"{min(locations)} was not written"
 
 
-def _in_float32(config: Any) -> Any:
-    """Set the configuration's dtype to float32, since the files hold master weights whatever the compute precision."""
-    config.dtype = torch.float32
+def _rounded(module: Any, dtype: torch.dtype, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    buffers = {name for name, _ in module.named_buffers()}
+    for name, tensor in tensors:
+        is_kept = dtype == torch.float32 or name in buffers or stays_in_float32(module, name, dtype)
+        yield name, tensor if is_kept else rounded_for_export(name, tensor, dtype)
+
+
+def _with_dtype(config: Any, dtype: torch.dtype) -> Any:
+    """Set the configuration's dtype to that of the files, which does not depend on the compute precision."""
+    config.dtype = dtype
     for part in filter(None, (getattr(config, name) for name in config.sub_configs)):
-        _in_float32(part)
+        _with_dtype(part, dtype)
     return config
 
 

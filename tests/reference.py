@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pawl.components.records import OLD_LOGPROBS, REFERENCE_LOGPROBS, SAMPLER_LOGPROBS, VALUES, Grade, Sample
 from tests.tiny import VOCAB_SIZE
@@ -59,3 +60,12 @@ def graded_samples(seed=0, groups=3, size=4):
         ending = "length" if index % 3 == 2 else "stop"
         samples.append(replace(sample, columns=columns, grade=Grade(sum(parts.values()), parts), finish_reason=ending))
     return samples
+
+
+@torch.no_grad()
+def plain_reply(folder, messages, module=None, tokens=12, **template_kwargs):
+    """The greedy reply of transformers' own `generate`, from the folder's model or from `module`."""
+    tokenizer, module = AutoTokenizer.from_pretrained(folder), module or AutoModelForCausalLM.from_pretrained(folder)
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", **template_kwargs)
+    written = module.generate(**ids, max_new_tokens=tokens, do_sample=False)[0, ids["input_ids"].shape[1] :]
+    return tokenizer.decode(written, skip_special_tokens=True)

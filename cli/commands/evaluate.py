@@ -1,13 +1,13 @@
 """`pawl eval`, and the table of its result."""
 
-from collections.abc import Iterator, Sequence
-from typing import Annotated
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any
 
 from typer import Option
 
 from pawl import pipelines
 from pawl.cli.app import RESULTS, command
-from pawl.cli.output import aligned, print_report
+from pawl.cli.output import aligned, field_lines, print_report, printable
 from pawl.cli.parameters import Json, Overrides, argument, option
 from pawl.components.core.handles import Metrics
 
@@ -26,20 +26,22 @@ def evaluate(
     k: Annotated[int | None, Option("-k", metavar="N", help="Samples per row, for pass@k and majority vote.")] = None,
     output: Annotated[str | None, option("FILE", "Also write the metrics here, as JSON.")] = None,
     samples: Annotated[str | None, option("FILE", "Write a JSON line for each sample here.")] = None,
+    show: Annotated[int | None, option("N", "Show the answers to this many rows.", "4 after offline training")] = None,
     as_json: Json = False,
 ) -> None:
     """Score a model, a run or a checkpoint on held-out rows."""
     metrics = pipelines.evaluate(
-        source, *overrides, model=model, against=against, data=data, k=k, output=output, samples=samples
+        source, *overrides, model=model, against=against, data=data, k=k, output=output, samples=samples, show=show
     )
     print_report(metrics, as_json, lambda: [evaluation_report(metrics, [model or source, *filter(None, [against])])])
 
 
-def evaluation_report(metrics: Metrics, models: Sequence[str]) -> str:
+def evaluation_report(result: Mapping[str, Any], models: Sequence[str]) -> str:
     """Describe the result of `pipelines.evaluate`. `models` names the one or two models that were scored."""
     from pawl.components.metrics.sample_scores import with_display_names
 
-    metrics, sections = with_display_names(metrics), _SECTIONS[: len(models)]
+    metrics = with_display_names({name: value for name, value in result.items() if name != "generations"})
+    sections = _SECTIONS[: len(models)]
     has_accuracy, hidden = "validation/accuracy" in metrics, set(_HIDDEN)
     for name, twin in (("reward", "accuracy"), ("graded_rows", "samples")):
         if all(metrics.get(f"{x}/{name}") == metrics.get(f"{x}/{twin}") for x in sections):
@@ -55,7 +57,20 @@ def evaluation_report(metrics: Metrics, models: Sequence[str]) -> str:
         lines += _difference_lines(metrics, measure)
     if not has_accuracy and any(name.startswith(("rewards/", "logged/")) for name in names):
         lines.append("\nFor an accuracy, set environment.correct to the reward component that means correct.")
-    return "\n".join(lines)
+    texts = [line for each in result.get("generations", ()) for line in (*_generation_lines(each, models), "")]
+    return "\n".join([*texts, *lines])
+
+
+def _generation_lines(generation: Mapping[str, Any], models: Sequence[str]) -> list[str]:
+    """Return a prompt with the answers to it, each as a block of text beside its label."""
+    texts = [(name, generation[name]) for name in ("prompt", "expected", "rejected") if name in generation]
+    for model, answer in zip(models, (generation, generation.get("against")), strict=False):
+        if answer:
+            texts.append((model, answer["completion"] + (" [cut off]" if answer["finish_reason"] == "length" else "")))
+    blocks = ((label, printable(text).expandtabs().split("\n")) for label, text in texts)
+    return field_lines(
+        (("" if number else label), line) for label, lines in blocks for number, line in enumerate(lines)
+    )
 
 
 def _label(name: str, has_accuracy: bool, models: int) -> str:

@@ -20,6 +20,11 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if precision == "bfloat16" else torch.float32
 
 
+def local_device(gpus_per_node: int | str) -> torch.device:
+    """Return the device for a command that runs a model in its own process."""
+    return torch.device("cuda" if gpus_per_node and torch.cuda.is_available() else "cpu")
+
+
 @cache
 def has_native_bfloat16(device: torch.device) -> bool:
     """Return whether the device has bfloat16 instructions. Emulation on AVX2 is several times slower than float32."""

@@ -12,42 +12,54 @@ from pawl.components.config.derived import has_rewards, teachers_of
 from pawl.components.config.schema import Recipe
 from pawl.components.config.section import as_mapping
 from pawl.components.core.files import json_lines
-from pawl.components.core.handles import Metrics
 from pawl.components.core.pins import NO_PINS, pinned
 from pawl.components.errors import InputError
 from pawl.components.metrics.model_comparison import Results, side_by_side
 from pawl.components.models.files import find_files
 from pawl.components.recipe.load import load_recipe
+from pawl.components.recipe.overrides import Override, override_texts
+from pawl.components.records import Row
 from pawl.components.runs.inputs import open_held_out
 from pawl.components.runs.stored_recipes import stored_pins, stored_recipe
-from pawl.components.runs.weights import chosen_step, find_run, model_folder
+from pawl.components.runs.weights import BASE, chosen_step, find_run, model_folder
 from pawl.components.storage.outputs import OutputFile, is_evaluation_metrics, is_evaluation_samples
 from pawl.infra.process.environment import prepare_environment
 from pawl.infra.remote.dvc_data import read_repository
 from pawl.pipelines.launch.recipe_source import RecipeSource, resolve_recipe
 
 PathText = str | os.PathLike[str]
-BASE = "base"
 _YAML = (".yaml", ".yml")
+_SHOWN_ANSWERS = 4
+_TEXT_FIELDS = ("source", "row", "prompt", "expected", "rejected", "completion", "finish_reason")
 
 
 def evaluate(
     source: RecipeSource,
-    *overrides: str,
+    *overrides: Override,
     model: PathText | None = None,
     against: PathText | None = None,
     data: PathText | None = None,
     k: int | None = None,
     output: PathText | None = None,
     samples: PathText | None = None,
-) -> Metrics:
+    show: int | None = 0,
+) -> dict[str, Any]:
     """Return a model's `validation/` metrics. With `against`, add that model's `against/` and the `difference/`.
 
     `source` is a recipe, a run, a checkpoint or a model. `model` and `against` are one of the last three, or `base`
     for the recipe's. `data` replaces the held-out rows, and `k` is the samples for each. `output` is a file for the
     metrics, and `samples` one for a line per sample.
+
+    With `show`, the result also has `generations`: what the models write for that many rows. None means a few rows
+    for an offline algorithm, whose metrics say nothing about text, and otherwise none.
     """
-    recipe, source_model = _recipe_and_model(source, overrides, data, k)
+    settings = override_texts(overrides)
+    recipe, source_model = _recipe_and_model(source, settings, data, k)
+    writes_text = recipe.algorithm.spec.model_head == "language"
+    if show is None:
+        show = _SHOWN_ANSWERS if writes_text and not recipe.on_policy else 0
+    if show < 0 or (show and not writes_text):
+        raise InputError("--show must be at least 0, and is for a model that writes text.")
     datasets = [dataset.name for dataset in recipe.data.sources().values()]
     read = [x for x in (source, data, *datasets) if isinstance(x, str | os.PathLike)]
     metrics_file = None if output is None else OutputFile(Path(output), "--output", is_evaluation_metrics, read)
@@ -58,23 +70,39 @@ def evaluate(
         file.check()
 
     names = [os.fspath(name) for name in (model or source_model, against) if name]
-    results = _score(recipe, names, overrides, source)
+    results = _score(recipe, names, settings, source, show)
     if samples_file:
         lines = ({"model": name} | row for name, x in zip(names, results, strict=True) for row in x.samples)
         samples_file.write(json_lines(lines))
     metrics = side_by_side(results, recipe.validation.samples_per_prompt)
     if metrics_file:
         metrics_file.write(json.dumps(metrics, indent=2).encode() + b"\n")
-    return metrics
+    return {**metrics, "generations": _generations(results, show)} if show else metrics
 
 
-def score_models(source: RecipeSource, overrides: Sequence[str], models: Sequence[PathText]) -> list[Results]:
+def _generations(results: Sequence[Results], count: int) -> list[Row]:
+    """Return the first model's first text for each of `count` rows, with the second model's as `against`."""
+    texts = [dict[tuple[str, int], Row]() for _ in results]
+    for by_row, model in zip(texts, results, strict=True):
+        for sample in (sample for sample in model.samples if "completion" in sample):
+            by_row.setdefault((sample["source"], sample["row"]), sample)
+    generations = {row: {name: x[name] for name in _TEXT_FIELDS if name in x} for row, x in texts[0].items()}
+    for row, sample in texts[1].items() if len(texts) > 1 else ():
+        if row in generations:  # The two tokenizers may let different rows fit.
+            generations[row]["against"] = {name: sample[name] for name in ("completion", "finish_reason")}
+    return list(generations.values())[:count]
+
+
+def score_models(source: RecipeSource, overrides: Sequence[Override], models: Sequence[PathText]) -> list[Results]:
     """Return each model's results on the recipe's held-out rows, sample by sample."""
-    recipe, _ = _recipe_and_model(source, overrides, None, None)
-    return _score(recipe, [os.fspath(model) for model in models], overrides, source)
+    settings = override_texts(overrides)
+    recipe, _ = _recipe_and_model(source, settings, None, None)
+    return _score(recipe, [os.fspath(model) for model in models], settings, source, answers=0)
 
 
-def _score(recipe: Recipe, names: Sequence[str], overrides: Sequence[str], source: RecipeSource) -> list[Results]:
+def _score(
+    recipe: Recipe, names: Sequence[str], overrides: Sequence[str], source: RecipeSource, answers: int
+) -> list[Results]:
     if not recipe.data.has_validation:
         raise InputError("data.validation or --data is required: it names the rows to evaluate on")
     if recipe.on_policy and not recipe.teachers and not has_rewards(recipe, "validation"):
@@ -83,7 +111,7 @@ def _score(recipe: Recipe, names: Sequence[str], overrides: Sequence[str], sourc
     located = list(map(_located, names))
     found = find_run(Path(source)) if isinstance(source, str | os.PathLike) else None
     with pinned(stored_pins(found[0]) if found else NO_PINS):  # A run keeps its Hub commits and its date.
-        return [_results(recipe, name, overrides) for name in located]
+        return [_results(recipe, name, overrides, answers) for name in located]
 
 
 def _recipe_and_model(
@@ -150,18 +178,21 @@ def _located(name: str) -> str:
     return name
 
 
-def _results(recipe: Recipe, name: str, overrides: Sequence[str]) -> Results:
-    import torch
+def _results(recipe: Recipe, name: str, overrides: Sequence[str], answers: int) -> Results:
     from transformers.utils import logging
 
+    from pawl.components.core.hardware import local_device
+    from pawl.components.runs.answers import with_answers
     from pawl.components.runs.held_out import compute_loss, sample_and_grade
 
     logging.disable_progress_bar()
-    device = torch.device("cuda" if torch.cuda.is_available() and recipe.resources.gpus_per_node else "cpu")
+    device = local_device(recipe.resources.gpus_per_node)
     with tempfile.TemporaryDirectory() as scratch:
         evaluated = recipe if name == BASE else _with_model(recipe, name, overrides, Path(scratch))
         inputs = open_held_out(evaluated, read_repository)
-        return sample_and_grade(inputs, device) if recipe.on_policy else compute_loss(inputs, recipe.model, device)
+        if recipe.on_policy:
+            return sample_and_grade(inputs, device)
+        return with_answers(compute_loss(inputs, recipe.model, device), inputs, device, answers)
 
 
 def _with_model(recipe: Recipe, name: str, overrides: Sequence[str], scratch: Path) -> Recipe:

@@ -11,12 +11,14 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pawl import pipelines
+from pawl.cli.commands.evaluate import evaluation_report
 from pawl.cli.main import main
 from pawl.components.records import Sampling
 from pawl.components.trainers.snapshot import StoredSnapshot
+from pawl.pipelines.commands.evaluate import score_models
 from tests.family import family_recipe
-from tests.reference import plain_logprobs
-from tests.runs import final_weights, read_lines, untimed_metrics
+from tests.reference import plain_logprobs, plain_reply
+from tests.runs import final_weights, read_lines, untimed_metrics, write_recipe
 from tests.tiny import save_tiny_model, write_rows
 
 
@@ -65,6 +67,34 @@ def test_an_sft_recipe_gives_the_plain_loss(toy, tmp_path):
         trained = [place in (7, 8, 9, 10) or place >= len(ids) - 3 for place in range(len(ids))]
         logprobs.append(plain_logprobs(module, ids, trained, Sampling()))
     assert result["validation/loss"] == pytest.approx(-torch.cat(logprobs).mean().item(), rel=1e-5)
+
+
+def test_an_sft_recipe_shows_what_each_model_writes_beside_the_expected_answer(toy, tmp_path, capsys):
+    recipe, overrides = family_recipe("sft", toy, tmp_path, "data.system_prompt=be brief")
+    sharp, files = tmp_path / "sharp", ["--samples", f"{tmp_path}/samples.jsonl", "--output", f"{tmp_path}/out.json"]
+    command = ["eval", write_recipe(tmp_path, recipe), *overrides, "--model", str(sharp), "--against", "base"]
+    assert main([*command, *files, "--json"]) == 0
+    result, rows = json.loads(capsys.readouterr().out), read_lines(tmp_path / "sft-validation.jsonl")
+    generations = result.pop("generations")
+    assert [(x["row"], x["prompt"], x["expected"]) for x in generations] == [(n, "again", "no") for n in range(4)]
+    prompt = [{"role": "system", "content": "be brief"}, *rows[3]["messages"][:-1]]
+    written = [plain_reply(model, prompt, tokens=64) for model in (sharp, toy["model"]["name"])]
+    assert [generations[3]["completion"], generations[3]["against"]["completion"]] == written
+    assert [x["completion"] for x in read_lines(tmp_path / "samples.jsonl") if x["row"] == 3] == written
+    assert result == json.loads((tmp_path / "out.json").read_text())
+    printed = evaluation_report(result | {"generations": [generations[3] | {"prompt": "\x1b[2J"}]}, ["new", "base"])
+    assert all(text in printed for text in ("prompt:   \\x1b[2J", "expected: no", written[0].split()[0], "base:"))
+
+
+def test_pairs_and_running_text_are_answered_and_retraining_writes_nothing(toy, tmp_path):
+    recipe, overrides = family_recipe("dpo", toy, tmp_path)
+    (pair,) = pipelines.evaluate(recipe, *overrides, show=1)["generations"]
+    assert (pair["prompt"], pair["expected"], pair["rejected"]) == ("k 1", "111", "xyk")
+    recipe, overrides = family_recipe("sft", toy, tmp_path)
+    rows = write_rows(tmp_path / "text.jsonl", [{"text": "abcdefgh"}])
+    (text,) = pipelines.evaluate(recipe, *overrides, data=rows, show=4)["generations"]
+    assert (text["prompt"], text["expected"]) == ("abcd", "efgh")
+    assert "completion" not in score_models(recipe, overrides, ["base"])[0].samples[0]
 
 
 def test_other_rows_are_read_and_graded_as_the_recipe_s_own(toy, tmp_path):

@@ -214,11 +214,14 @@ def build_episode_scheduler(
             episode_forks = stack.enter_context(closing(EpisodeForkServer(recipe)))
             episode_forks.require_code(code)
         if endpoint or gyms or any(settings.type == "agent" for settings in environments.values()):
+            from pawl.components.serving.api import ServedModel
             from pawl.components.serving.server import Server
 
             specs = [rollout_spec_of(recipe, model), rollout_spec_of(recipe, model, held_out=True)]
             specs = [with_banned_tokens(spec, recipe, renderer.tokenizer) for spec in specs]
-            server = stack.enter_context(closing(Server(recipe, chat, specs, replica)))
+            rollout = recipe.rollout
+            policy = ServedModel(recipe.model.name, chat, specs, rollout.banned_tokens, rollout.episodes.concurrency)
+            server = stack.enter_context(closing(Server([policy], endpoint, replica)))
             if start_gym and gyms:
                 gym.start(gyms, server.admit_gym(), start_gym)
         stack.pop_all()

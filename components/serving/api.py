@@ -9,16 +9,50 @@ import secrets
 import socket
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from pawl.components.config.data import RowSettings
 from pawl.components.core.seeds import derive_seed
 from pawl.components.engines.base import Completion, Request
 from pawl.components.episodes.chat import Chat
 from pawl.components.episodes.turns import EPISODE_FIELD, TurnRequest, TurnResponse
+from pawl.components.errors import RowError
 from pawl.components.records import RolloutSpec
-from pawl.components.serving.requests import Body, Choices, matching_spec, read_turn_request, sampled_prefix
+from pawl.components.rows.messages import Conversation
+from pawl.components.rows.shapes import framed
+from pawl.components.serving.requests import (
+    Body,
+    Choices,
+    matching_spec,
+    read_turn_request,
+    require_banned,
+    sampled_prefix,
+)
 from pawl.components.serving.responses import Json, completion_body
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """A model's name, and the way in which it is prompted and sampled."""
+
+    name: str
+    chat: Chat
+    specs: Sequence[RolloutSpec]  # The first applies to a request that states no sampling settings.
+    banned_tokens: Sequence[str]
+    conversations: int  # How many of the latest conversations keep their cache.
+    choose_spec: Callable[[Body, Sequence[RolloutSpec]], RolloutSpec] = matching_spec
+    framing: RowSettings = field(default_factory=RowSettings)  # The system prompt and the prompt template to apply.
+
+    def prepared(self, request: TurnRequest) -> TurnRequest:
+        """Validate a request that belongs to no episode, and frame its messages as those of a training row."""
+        request = self.chat.checked(request)
+        if not request.messages:
+            return request
+        if self.framing.prompt_template is not None and all(x["role"] != "user" for x in request.messages):
+            raise RowError("messages must have one by the user, for data.prompt_template to act on")
+        conversation = framed(Conversation(request.messages, given=len(request.messages)), self.framing)
+        return replace(request, messages=conversation.messages)
 
 
 class Call(NamedTuple):
@@ -73,51 +107,52 @@ class Inbox:
 class Api:
     """The routes. They raise `ValueError` for a bad request, `LimitError`, or `LookupError` for an unknown episode."""
 
-    def __init__(self, model: str, chat: Chat, specs: Sequence[RolloutSpec], inbox: Inbox, conversations: int) -> None:
-        self._model, self._chat, self._specs, self._inbox = model, chat, specs, inbox
+    def __init__(self, model: ServedModel) -> None:
+        self.model, self.inbox, self._chat, self._specs = model, Inbox(), model.chat, model.specs
         self._caches: OrderedDict[tuple[int, ...], object] = OrderedDict()  # Of outside clients' latest conversations.
-        self._conversations = conversations
 
-    def models(self) -> Json:
-        model = {"id": self._model, "object": "model", "created": 0, "owned_by": "pawl"}
-        return {"object": "list", "data": [model | {"max_model_len": self._specs[0].max_length}]}
+    def listing(self) -> Json:
+        """Return the model's entry in `/v1/models`."""
+        entry = {"id": self.model.name, "object": "model", "created": 0, "owned_by": "pawl"}
+        return entry | {"max_model_len": self._specs[0].max_length}
 
     def drop_caches(self) -> None:
         """Forget the conversations' cached keys and values. Any thread may call this."""
         self._caches = OrderedDict()
 
     def tokenize(self, body: Body) -> Json:
-        tokens, _ = self._prompt(body, self._chat.checked(read_turn_request(body, is_chat="messages" in body)))
+        tokens, _ = self._prompt(body, self.model.prepared(read_turn_request(body, is_chat="messages" in body)))
         return {"tokens": tokens, "count": len(tokens), "max_model_len": self._specs[0].max_length}
 
     async def complete(self, body: Body, is_chat: bool, secret: str | None) -> Json:
+        require_banned(body, self.model.banned_tokens)
         request, choices = read_turn_request(body, is_chat), range(Choices.read(body).n)
         if secret is None and isinstance(body.get(EPISODE_FIELD), str):
             secret, request = body[EPISODE_FIELD], replace(request, keeps_ids=True)
         if secret is None:
-            request = self._chat.checked(request)
+            request = self.model.prepared(request)
             replies = await asyncio.gather(*(self._sample(body, request, index) for index in choices))
         else:
             replies = await asyncio.gather(*(self._take_turn(secret, request) for _ in choices))
-        return completion_body(body, replies, self._model, self._chat.decode, is_chat)
+        return completion_body(body, replies, self.model.name, self._chat.decode, is_chat)
 
     async def _take_turn(self, secret: str, request: TurnRequest) -> TurnResponse:
         future, answer = _promise()
-        self._inbox.put(Call(secret, request, answer, lambda: not future.cancelled()))
+        self.inbox.put(Call(secret, request, answer, lambda: not future.cancelled()))
         return await future
 
     async def _sample(self, body: Body, request: TurnRequest, index: int) -> TurnResponse:
-        spec, (prompt_ids, sampled) = matching_spec(body, self._specs), self._prompt(body, request)
+        spec, (prompt_ids, sampled) = self.model.choose_spec(body, self._specs), self._prompt(body, request)
         seed = secrets.randbits(63) if body.get("seed") is None else derive_seed(0, repr(body["seed"]), index)
         spec = replace(spec, max_new_tokens=request.max_tokens or spec.max_new_tokens, records_routes=False)
         generation = self._chat.engine_request(request, prompt_ids, seed, spec, self._caches.pop(sampled, None))
         future, answer = _promise()
-        self._inbox.put(PendingCompletion(generation, answer, lambda: not future.cancelled()))
+        self.inbox.put(PendingCompletion(generation, answer, lambda: not future.cancelled()))
         completion = await future
         if completion.cache and body.get("return_tokens_as_token_ids"):  # Otherwise the ids will not come back.
             caches = self._caches
             caches[*prompt_ids, *completion.token_ids.tolist()] = completion.cache
-            while len(caches) > self._conversations:
+            while len(caches) > self.model.conversations:
                 caches.popitem(last=False)
         return self._chat.reply(request, generation, completion)
 

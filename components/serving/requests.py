@@ -15,6 +15,7 @@ from pawl.components.rows.reasoning import stated_reasoning
 
 Body = Mapping[str, Any]
 _MAX_CHOICES = 128
+_GREEDY_BELOW = 1e-5  # Logits that are divided by less may overflow.
 # These would change the distribution or the answer's form. Each may still be given as one of the values that do not.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "frequency_penalty": (0,),
@@ -56,6 +57,12 @@ class Choices(_Fields):
 class _Limits(_Fields):
     stop: _Stop = Field(None, description="text, or a list of texts")
     max_tokens: int | None = Field(None, ge=1, validation_alias=_LIMIT_NAMES, description="a whole number from 1 up")
+
+
+class _Sampling(_Fields):
+    temperature: float | None = Field(None, ge=0, allow_inf_nan=False, description="a number from 0 up")
+    top_p: float | None = Field(None, gt=0, le=1, description="a number above 0 and at most 1")
+    top_k: int | None = Field(None, ge=-1, description="a whole number, or -1 for no limit")
 
 
 class _Completion(_Fields):
@@ -118,6 +125,15 @@ def matching_spec(body: Body, specs: Sequence[RolloutSpec]) -> RolloutSpec:
             return spec
     known = " or ".join(f"{spec.sampling.temperature:g} and {spec.sampling.top_p:g}" for spec in specs)
     raise RowError(f"temperature and top_p must be those of training or of validation: {known}")
+
+
+def requested_spec(body: Body, specs: Sequence[RolloutSpec]) -> RolloutSpec:
+    """Return the first spec with whatever sampling settings the body gives, for a model that is not being trained."""
+    given = _Sampling.read(body).model_dump(exclude_none=True)
+    sampling = replace(specs[0].sampling, **given)
+    if sampling.temperature < _GREEDY_BELOW:
+        sampling = replace(sampling, temperature=0.0, top_k=None, top_p=1.0)
+    return replace(specs[0], sampling=replace(sampling, top_k=None) if given.get("top_k") in (-1, 0) else sampling)
 
 
 def require_banned(body: Body, banned_tokens: Sequence[str]) -> None:

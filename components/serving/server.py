@@ -1,4 +1,4 @@
-"""One replica's HTTP server, which runs in a thread beside the engine's."""
+"""The HTTP server of a replica or a chat, which runs in a thread beside the engine's."""
 
 import asyncio
 import hmac
@@ -17,15 +17,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from pawl.components.config.episodes import EndpointSettings
-from pawl.components.config.schema import Recipe
-from pawl.components.episodes.chat import Chat
 from pawl.components.episodes.gym_servers import PolicyAddress
 from pawl.components.episodes.turns import LimitError
 from pawl.components.errors import PawlError
-from pawl.components.records import RolloutSpec
 from pawl.components.serving.access import api_key
-from pawl.components.serving.api import Api, Inbox
-from pawl.components.serving.requests import Body, require_banned
+from pawl.components.serving.api import Api, ServedModel
+from pawl.components.serving.requests import Body
 from pawl.components.serving.responses import Json, as_events
 
 _KEEP_ALIVE_SECONDS = 3600  # Clients reuse connections, and one that is closed just then fails a call.
@@ -34,17 +31,16 @@ _Handler = Callable[[Request], Awaitable[Response]]
 
 
 class Server:
-    """The policy's HTTP server. Without `rollout.endpoint` it answers only episodes, on a free port of loopback."""
+    """The models' HTTP server. Without `settings` it answers only episodes, on a free port of loopback."""
 
-    def __init__(self, recipe: Recipe, chat: Chat, specs: Sequence[RolloutSpec], replica: int) -> None:
-        settings = recipe.rollout.endpoint
+    def __init__(self, models: Sequence[ServedModel], settings: EndpointSettings | None, replica: int = 0) -> None:
         self._keys = [api_key(settings)] if settings else []
         self._limit_mb = (settings or EndpointSettings()).max_request_mb
-        self._model, self._banned_tokens = recipe.model.name, recipe.rollout.banned_tokens
-        self._for_episodes = _listen("127.0.0.1", 0)
-        sockets = [self._for_episodes, *([_listen(settings.host, settings.port + replica)] if settings else [])]
-        self.inbox, self._episodes = Inbox(), set[str]()
-        self.api = Api(recipe.model.name, chat, specs, self.inbox, recipe.rollout.episodes.concurrency)
+        sockets = [listen(settings.host, settings.port + replica)] if settings else []
+        self._for_episodes, self._episodes = listen("127.0.0.1", 0), set[str]()
+        sockets.append(self._for_episodes)
+        self.apis = [Api(model) for model in models]
+        self.api, self.inbox = self.apis[0], self.apis[0].inbox  # Episodes talk to the first model.
         handlers: dict[tuple[str, str], _Handler] = {
             ("GET", "/v1/models"): self._models,
             ("POST", "/tokenize"): self._tokenize,
@@ -79,7 +75,7 @@ class Server:
     def admit_gym(self) -> PolicyAddress:
         """Return a loopback URL and a new key for the servers of NeMo Gym that this replica starts."""
         self._keys.append(key := secrets.token_urlsafe(24))
-        return PolicyAddress(f"http://127.0.0.1:{self._for_episodes.getsockname()[1]}/v1", key, self._model)
+        return PolicyAddress(f"http://127.0.0.1:{self._for_episodes.getsockname()[1]}/v1", key, self.api.model.name)
 
     def close_episode(self, secret: str) -> None:
         self._episodes.discard(secret)
@@ -87,7 +83,8 @@ class Server:
     def close(self) -> None:
         self._server.should_exit = self._server.force_exit = True
         self._thread.join()
-        self.inbox.close()
+        for api in self.apis:
+            api.inbox.close()
 
     async def _guarded(self, handler: _Handler, request: Request) -> Response:
         self._admit(request)
@@ -108,27 +105,35 @@ class Server:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         is_known = any(hmac.compare_digest(given.strip().encode(), key.encode()) for key in self._keys)
         if scheme.lower() != "bearer" or not is_known:
-            raise HTTPException(401, "The API key is missing or wrong. The run and `pawl check` say where it is.")
+            raise HTTPException(401, "The API key is missing or wrong. The command that serves says where it is.")
 
     async def _unknown(self, request: Request) -> Response:
         routes = "/v1/chat/completions, /v1/completions, /v1/models and /tokenize"
         raise HTTPException(404, f"There is no such route. The policy is served at {routes}.")
 
     async def _models(self, request: Request) -> Response:
-        return JSONResponse(self.api.models())
+        return JSONResponse({"object": "list", "data": [api.listing() for api in self.apis]})
 
     async def _tokenize(self, request: Request) -> Response:
-        return JSONResponse(self.api.tokenize(await self._body(request)))
+        body = await self._body(request)
+        return JSONResponse(self._api_for(body).tokenize(body))
 
     async def _complete(self, request: Request, is_chat: bool) -> Response:
         body = await self._body(request)
-        require_banned(body, self._banned_tokens)
-        whole = await _while_connected(request, self.api.complete(body, is_chat, request.path_params.get("secret")))
+        work = self._api_for(body).complete(body, is_chat, request.path_params.get("secret"))
+        whole = await _while_connected(request, work)
         if not body.get("stream"):
             return JSONResponse(whole)
         options = body.get("stream_options")
         events = as_events(whole, isinstance(options, dict) and bool(options.get("include_usage")))
         return Response("".join(events), media_type="text/event-stream")
+
+    def _api_for(self, body: Body) -> Api:
+        """Return the routes of the model that the body names. A lone model answers to any name."""
+        for api in self.apis:
+            if len(self.apis) == 1 or body.get("model") in (None, api.model.name):
+                return api
+        raise LookupError(f"There is no such model. The models are {' and '.join(x.model.name for x in self.apis)}.")
 
     async def _body(self, request: Request) -> Body:
         data = bytearray()
@@ -156,7 +161,7 @@ async def _while_connected(request: Request, work: Awaitable[Json]) -> Json:
         leaving.cancel()
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family, backlog=_BACKLOG)

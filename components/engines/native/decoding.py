@@ -130,6 +130,21 @@ class DecodingEngine(Engine):
             self._reset()
         return finished
 
+    def sampled(self, name: Hashable) -> list[int]:
+        """Return the tokens that an unfinished request has so far."""
+        return next(list(x.token_ids) for x in (*self._running, *self._waiting) if x.name == name)
+
+    def cancel(self, name: Hashable) -> None:
+        """Drop a request, if it is unfinished."""
+        self._waiting = deque(sequence for sequence in self._waiting if sequence.name != name)
+        rows = [row for row, sequence in enumerate(self._running) if sequence.name != name]
+        if not rows and not self._waiting:
+            self._reset()
+        elif len(rows) < len(self._running):
+            with torch.inference_mode():  # The cache was made in that mode.
+                self._decoder.keep(rows)
+            self._running = [self._running[row] for row in rows]
+
     def take_counts(self) -> Counter[str]:
         counts, self._counts = self._counts, Counter()
         return counts

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from pawl.components.algorithms.base import build_algorithm
+from pawl.components.algorithms.offline import prepared_groups
 from pawl.components.config.derived import environments, ungraded_datasets
 from pawl.components.config.model import ModelSettings
 from pawl.components.config.schema import Recipe
@@ -20,7 +21,7 @@ from pawl.components.metrics.model_comparison import Results
 from pawl.components.metrics.sample_scores import RowKey, correct_components, score_groups
 from pawl.components.models.files import ModelFiles, find_model
 from pawl.components.packing.microbatches import Packing, pack_samples
-from pawl.components.records import REFERENCE_LOGPROBS, Annotation, Group, Row, Sample, samples_of
+from pawl.components.records import OLD_LOGPROBS, REFERENCE_LOGPROBS, Annotation, Group, Row, Sample, samples_of
 from pawl.components.rewards.failures import check_gradings, outcomes_of
 from pawl.components.rewards.grader import AttemptReader, Grader
 from pawl.components.rewards.maths.final_answer import final_answer
@@ -80,8 +81,8 @@ def _score_by_teachers(inputs: Inputs, groups: list[Group], device: torch.device
 def compute_loss(inputs: Inputs, base: ModelSettings, device: torch.device) -> Results:
     """Compute the algorithm's loss on the held-out rows. `base` is the reference model, for a loss that has one."""
     assert inputs.validation is not None
-    algorithm, examples = build_algorithm(inputs.recipe), inputs.validation.examples(range(len(inputs.validation)))
-    groups = [algorithm.prepare(group, inputs.model.pad_token_id) for group in examples]
+    algorithm = build_algorithm(inputs.recipe)
+    groups = list(prepared_groups(algorithm, inputs.validation, range(len(inputs.validation))))
     (output,), samples = algorithm.loss.outputs, samples_of(groups)
     models = {_OUTPUT: (inputs.recipe.model, inputs.model.files)}
     if REFERENCE_LOGPROBS in algorithm.queries:
@@ -91,15 +92,18 @@ def compute_loss(inputs: Inputs, base: ModelSettings, device: torch.device) -> R
         query, of_model = LogprobQuery("policy", algorithm.sampling, output), replace(inputs.recipe, model=settings)
         samples = _with_column(replace(inputs, recipe=of_model), files, device, samples, column, query)
 
-    by_id, total, rows = {sample.id: sample for sample in samples}, Tally(), list[Row]()
+    mismatched = (x.annotated(Annotation({OLD_LOGPROBS: x.columns[_OUTPUT]})) for x in samples if not x.weight)
+    measured = sum_counts(algorithm.loss, mismatched)
+    by_id, total, divisor, rows = {sample.id: sample for sample in samples}, Tally(), 0.0, list[Row]()
     for group in groups:
-        members = [by_id[sample.id] for sample in group.samples]
+        members = [by_id[sample.id] for sample in group.samples if sample.weight]
         batch, counts = LossBatch.of(members, torch.device("cpu")), sum_counts(algorithm.loss, members)
-        tally = Tally.of(algorithm.loss({output: batch.columns[_OUTPUT]}, batch, dict.fromkeys(counts, 1.0)))
+        tally = Tally.of(algorithm.loss({output: batch.columns[_OUTPUT]}, batch, dict.fromkeys(counts, 1.0) | measured))
         total.add(tally)
+        divisor += sum(counts.values())
         about = {"source": group.prompt.source, "row": group.prompt.row_index, "prompt": group.prompt.text}
-        rows.append(about | tally.metrics() | {"loss": tally.loss / sum(counts.values())})
-    metrics = total.metrics() | {"loss": total.loss / sum(sum_counts(algorithm.loss, samples).values())}
+        rows.append(about | algorithm.held_out_metrics(tally, sum(counts.values())))
+    metrics = algorithm.held_out_metrics(total, divisor)
     metrics["samples"] = len(groups)
     if "accuracy" in metrics:
         metrics["accuracy_low"], metrics["accuracy_high"] = interval([row["accuracy"] for row in rows])

@@ -125,7 +125,7 @@ def _with_column(
 
 def _answers(recipe: Recipe, reader: AttemptReader, group: Group) -> Iterator[str | None]:
     """Yield each sample's vote: the final answer of a maths problem, or else all that follows the reasoning."""
-    is_maths = environments(recipe)[group.prompt.source].type == "math"
+    is_maths = environments(recipe)[group.prompt.source].spec.reads_answer
     for sample in group.samples:
         text = reader.of_sample(group.prompt, sample).answer_part
         answer = vote_of(final_answer(text) or "") if is_maths else text

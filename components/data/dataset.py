@@ -152,6 +152,10 @@ class Dataset:
         """Return a group for each draw: its conversation, or its chosen and then its rejected one."""
         return [_group(*self._take(draw, shuffle_seed)) for draw in draws]
 
+    def position(self, draw: int, shuffle_seed: int | None) -> tuple[int, int]:
+        """Return a draw's dataset and its place among that dataset's usable rows, without reading the row."""
+        return self._order.locate(draw, shuffle_seed)
+
     def first(self) -> Encoded:
         return self._take(0, None)[1]
 

@@ -20,7 +20,7 @@ from pawl.components.errors import InputError
 RUN_ENTRIES = frozenset(
     {
         *("recipe.yaml", "lineage.json", "state.json", "metrics.jsonl", "checksums.jsonl"),
-        *("journal", "checkpoints", "rollouts", "validation", "images", "model", "adapter"),
+        *("journal", "checkpoints", "rollouts", "validation", "curriculum", "images", "model", "adapter"),
         *("damaged", "kept", "registered", "tensorboard", "wandb"),
         *(".lock", ".shipped", ".mirroring", ".restoring", ".removed"),
     }

@@ -15,6 +15,7 @@ from pawl.components.storage.checkpoints import Checkpoints
 from pawl.components.storage.journal import Journal
 from pawl.components.storage.logs import Checksums, MetricsLog
 from pawl.components.storage.outputs import require_outside_runs
+from pawl.components.storage.pass_rates import PassRateLog
 from pawl.components.storage.run_records import Lineage, RunState
 
 
@@ -28,6 +29,7 @@ class RunDirectory:
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
         self.checksums = Checksums(self.path / "checksums.jsonl")
         self.images = ImageStore(self.path / "images")
+        self.pass_rates = PassRateLog(self.path / "curriculum")
         self.model_folder = self.path / "model"
         self.adapter_folder = self.path / "adapter"
         self.damaged_folder = self.path / "damaged"

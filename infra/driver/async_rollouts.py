@@ -26,16 +26,16 @@ class AsyncRollouts:
     def __init__(self, context: RunContext, pools: Pools) -> None:
         self._inputs, self._journal, self._pools = context.inputs, context.journal, pools
         self._model = context.model_hash, context.recipe.model.precision
-        self._rounds: dict[range, _Round] = {}
+        self._rounds: dict[Sequence[int], _Round] = {}
         self._taken: dict[tuple[str, ...], _Round] = {}  # Keyed by the entries of the batch that took the samples.
         self._threads = ThreadPoolExecutor(context.recipe.rollout.max_age + 1, "pawl-ahead")
 
-    def begin(self, rounds: Sequence[range]) -> None:
+    def begin(self, rounds: Sequence[Sequence[int]]) -> None:
         """Start sampling and grading the rounds that have not begun yet, with the engines' present weights."""
         journal, spec = self._journal, self._inputs.rollout_spec()
         for draws in [draws for draws in rounds if draws not in self._rounds]:
-            samples = journal.entry(AHEAD, f"generate-{draws.start}", self._model, self._inputs.draws_key(draws), spec)
-            grades = journal.entry(AHEAD, f"score-{draws.start}", samples, self._inputs.reward_key)
+            samples = journal.entry(AHEAD, f"generate-{draws[0]}", self._model, self._inputs.draws_key(draws), spec)
+            grades = journal.entry(AHEAD, f"score-{draws[0]}", samples, self._inputs.reward_key)
             if journal.result(samples) is None:
                 sampled = self._pools.sampler.submit(RolloutJob(samples, draws, spec))
             else:
@@ -44,7 +44,7 @@ class AsyncRollouts:
             graded = self._threads.submit(self._grade, Batch(AHEAD, draws, (samples,)), grades, sampled)
             self._rounds[draws] = _Round(samples, grades, sampled, graded)
 
-    def take_samples(self, batch: Batch, draws: range) -> None:
+    def take_samples(self, batch: Batch, draws: Sequence[int]) -> None:
         """Wait until a round is sampled, and link its groups into the batch's journal entry."""
         taken = self._taken[batch.entries] = self._rounds[draws]
         self._pools.context.wait_for([taken.sampled])
@@ -63,7 +63,7 @@ class AsyncRollouts:
 
     def forget_before(self, cursor: int) -> None:
         """Delete the rounds that have been trained on. After a restart, their grading may have to finish first."""
-        for draws in [draws for draws in self._rounds if draws.start < cursor]:
+        for draws in [draws for draws in self._rounds if draws[0] < cursor]:
             self._pools.context.wait_for([self._rounds.pop(draws).graded])
         self._pools.grader.offload(self._journal.forget_ahead, cursor)
 

@@ -29,7 +29,7 @@ class RolloutJob:
     """A request to sample a group for each prompt, and to write the groups to a journal entry."""
 
     entry: str
-    prompts: Sequence[Prompt] | range  # A range stands for those draws of the training rows.
+    prompts: Sequence[Prompt] | Sequence[int]  # Numbers stand for those draws of the training rows.
     spec: RolloutSpec
 
 
@@ -53,7 +53,8 @@ class Replica:
         """Queue this replica's part of the jobs, and sample for about `seconds`. `serves` keeps the endpoint open."""
         for job in jobs:
             own = job.prompts[self._own_prompts]
-            self._queue.add(job.entry, self._draw(own) if isinstance(own, range) else own, job.spec)
+            prompts = [prompt if isinstance(prompt, Prompt) else self._draw([prompt])[0] for prompt in own]
+            self._queue.add(job.entry, prompts, job.spec)
         return self._queue.work(seconds, serves)
 
     def commit_weights(self, version: int) -> None:

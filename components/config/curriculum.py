@@ -1,0 +1,14 @@
+"""The recipe's `rollout.curriculum` section."""
+
+from dataclasses import dataclass
+
+from pawl.components.config.section import Section, key
+
+
+@dataclass(frozen=True, kw_only=True)
+class CurriculumSettings(Section):
+    pass_reward: float = key(1.0, "A sample with this reward or more passes, unless `environment.correct` decides.")
+    solved_rate: float = key(0.9, "A prompt whose recent pass rate reaches this is set aside.", gt=0, le=1)
+    recheck_after: int = key(50, "Steps after which a prompt that was set aside is sampled again.", ge=1)
+    min_chance: float = key(0.1, "The least chance that an unsolved prompt is sampled when its turn comes.", gt=0, le=1)
+    memory: float = key(0.5, "The weight of a prompt's earlier pass rate against that of its newest group.", ge=0, lt=1)

@@ -16,7 +16,7 @@ from pawl.components.data.encoding import Encoded, Fit
 from pawl.components.data.scan import DatasetScan, checked, image_hash
 from pawl.components.errors import InputError
 from pawl.components.images.messages import media_of, without_bytes
-from pawl.components.records import Group, Prompt, Sample
+from pawl.components.records import Grade, Group, Prompt, Sample
 from pawl.components.rows.row_store import Origin
 
 _WEIGHTED_ROUND = 100_000  # In each round of this many draws, each dataset gets exactly its fraction.
@@ -195,6 +195,7 @@ def _group(prompt: Prompt, encoded: Encoded) -> Group:
             media=tokens.media,
             completion=conversation.messages[conversation.answers()[-1]]["content"],
             finish_reason="stop" if tokens.is_whole else "length",
+            grade=Grade(float(encoded.labels[number])) if encoded.labels else Grade(),
             context_starts=tokens.context_starts,
         )
         for number, (conversation, tokens) in enumerate(zip(encoded.conversations, encoded.sequences, strict=True))

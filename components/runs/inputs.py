@@ -88,7 +88,7 @@ class Inputs:
 
     def notes(self) -> list[str]:
         """Return messages for the user about settings without effect, the model, and rows that do not fit."""
-        notes = [*idle_settings(self.recipe), *notes_on(self.train)]
+        notes = [*idle_settings(self.recipe), *notes_on(self.train), *self.recipe.algorithm.advice(self.train)]
         if self.ignores_images:
             notes.append("This run began without a vision tower, so it ignores its rows' images. A new run reads them.")
         config = load_config(self.model.files, self.recipe.model)

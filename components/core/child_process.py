@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any
 
+from pawl.components.core.callables import WithCallables, sources_in
 from pawl.components.core.lifeline import lifeline
 from pawl.components.errors import InputError
 
@@ -96,7 +97,7 @@ def load_in_child(module: str, request: object, env: Mapping[str, str] | None = 
     for _ in range(TRIES):
         child = ChildProcess(module, env=env)
         try:
-            reply = child.call(request, _LOAD_SECONDS)
+            reply = child.call(WithCallables(request, sources_in(request)), _LOAD_SECONDS)
         except TimeoutError:
             raise InputError(f"loading the code did not end within {_LOAD_SECONDS} s") from None
         except ChildProcessError:

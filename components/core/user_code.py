@@ -1,4 +1,4 @@
-"""Loads functions from the user's files, which a recipe names as `file.py:name` or `package.module:name`."""
+"""Loads the user's functions, which a recipe names as `file.py:name` or `package.module:name`, or was given."""
 
 import hashlib
 import importlib
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from pawl.components.core import callables
 from pawl.components.core.relocation import relocated
 from pawl.components.core.shipped_versions import SHIPPED_VERSIONS
 from pawl.components.errors import InputError, PawlError, brief
@@ -36,7 +37,9 @@ def load_function(reference: str, role: str) -> Callable[..., Any]:
 def load_object(reference: str, role: str) -> Any:
     """Run the reference's file or import its module, and return the named object, or None if there is none."""
     source, _, name = reference.rpartition(":")
-    if source.endswith(".py"):
+    if callables.is_callable_source(source):
+        module = sys.modules[source] = callables.module_of(reference)
+    elif source.endswith(".py"):
         path = relocated(source) or Path(source)
         spec = importlib.util.spec_from_file_location(module_name(reference, role), path)
         if spec is None or not path.is_file():
@@ -55,6 +58,8 @@ def code_digest(name: str, imported: set[str]) -> str | None:
     """Return the SHA-256 of a module's file and of the user's modules beside it that it `imported`."""
     if name in SHIPPED_VERSIONS:
         return SHIPPED_VERSIONS[name]
+    if callables.is_callable_source(name):
+        return callables.digest(name)
     paths = {
         other: Path(file) for other in {name, *imported} if (file := getattr(sys.modules[other], "__file__", None))
     }
@@ -67,11 +72,21 @@ def code_digest(name: str, imported: set[str]) -> str | None:
     return hashlib.sha256(b"".join(path.read_bytes() for path in (paths[name], *helpers))).hexdigest()
 
 
+def own_digest(name: str) -> str:
+    """Return the SHA-256 of a loaded module's file alone, or the hash of a callable that was given from Python."""
+    if callables.is_callable_source(name):
+        return callables.digest(name)
+    return hashlib.sha256(Path(str(sys.modules[name].__file__)).read_bytes()).hexdigest()
+
+
 def described(error: BaseException, role: str) -> str:
     """Return the error's message, with the line of the user's file that led to it."""
-    frames = traceback.walk_tb(error.__traceback__)
-    user = [(x, line) for x, line in frames if x.f_globals.get("__name__", "").startswith(f"pawl_user_{role}")]
-    where = f" ({Path(user[-1][0].f_code.co_filename).name}, line {user[-1][1]})" if user else ""
+    where = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__", "").startswith(f"pawl_user_{role}"):
+            where = f" ({Path(frame.f_code.co_filename).name}, line {line})"
+        elif callables.is_their_file(frame.f_code.co_filename):  # A cell's file has a name that tells its user nothing.
+            where = f" ({frame.f_code.co_name}, line {line})"
     return (masked(str(error)) if isinstance(error, PawlError) else brief(error)) + where
 
 

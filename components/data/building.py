@@ -31,7 +31,7 @@ def open_tables(data: DataSettings, role: Role, read_repository: RepositoryReade
     held_out = filter(is_local, data.sources("validation").values()) if role == "train" else ()
     files = {file for source in held_out for file in whole_files(source)}
     sources = data.sources(role).items()
-    return {key: open_table(source, role == "validation", read_repository, files) for key, source in sources}
+    return {key: open_table(x, role == "validation", read_repository, files, f"data.{key}") for key, x in sources}
 
 
 def notes_on_sources(train: Dataset, validation: Dataset | None) -> list[str]:

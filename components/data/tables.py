@@ -11,6 +11,7 @@ from pawl.components.config.data import DataSource
 from pawl.components.core import paths
 from pawl.components.core.user_code import described, load_function
 from pawl.components.data.generators import pictures, tool_tasks, word_problems
+from pawl.components.data.given_rows import given_table, is_rows_name
 from pawl.components.data.readers.file_rows import list_files, read_file
 from pawl.components.data.readers.hub import hub_table
 from pawl.components.data.readers.local import local_table
@@ -36,10 +37,11 @@ def open_table(
     held_out: bool,
     read_repository: RepositoryReader | None = None,
     held_out_files: Collection[Path] = (),
+    key: str = "data",
 ) -> Table:
-    """Open a dataset's rows. The `held_out_files` are left out of a folder or a pattern."""
+    """Open a dataset's rows. The `held_out_files` are left out of a folder or a pattern. `key` is the recipe's."""
     if source.transform:
-        table = open_table(replace(source, transform=None, options={}), held_out, read_repository, held_out_files)
+        table = open_table(replace(source, transform=None, options={}), held_out, read_repository, held_out_files, key)
         return _transformed(table, source.transform, source.options)
     if source.options and source.name != reasoning_tasks.NAME:
         raise InputError(f"{source.name or source.repo}: only {reasoning_tasks.NAME} or a transform takes options")
@@ -47,6 +49,8 @@ def open_table(
         if read_repository is None:
             raise InputError(f"{source.repo}: data in a repository is read through pawl.pipelines")
         return read_repository(source)
+    if is_rows_name(source.name):
+        return given_table(source, key)
     if is_local(source):
         return local_table(source, held_out, held_out_files)
     if source.name in _GENERATED:
@@ -56,7 +60,7 @@ def open_table(
 
 def is_local(source: DataSource) -> bool:
     """Return whether a source names a file, a folder or a pattern."""
-    if source.name is None or paths.is_hub_id(source.name):
+    if source.name is None or paths.is_hub_id(source.name) or is_rows_name(source.name):
         return False
     return source.name not in _GENERATED or Path(source.name).exists()
 

@@ -18,16 +18,19 @@ from pawl.components.config.section import IF_ABSENT, is_json
 from pawl.components.config.teachers import TeacherSettings
 from pawl.components.core.paths import is_pattern, matching_paths
 from pawl.components.core.text import read_text
+from pawl.components.data.given_rows import look_beside
 from pawl.components.errors import InputError
+from pawl.components.recipe.environment_types import switch_environment, with_type
 from pawl.components.recipe.keys import CHOICES, alternatives, field_at, section_for, sections, tags, takes_list
 from pawl.components.recipe.overrides import Override, override_texts
 from pawl.components.recipe.presets import apply_preset
+from pawl.components.recipe.python_values import CODE_KEYS, as_plain
+from pawl.components.recipe.reward_lists import prepare_override, spell_out_rewards
 from pawl.components.recipe.rules import conflicts
-from pawl.components.recipe.suggestions import suggestion
+from pawl.components.recipe.suggestions import Problem, UnknownKey, explained
 from pawl.components.recipe.yaml_text import MAX_CHARACTERS, parse_yaml
 
 DEFAULT_STEPS = 100
-_REFERENCES = ("function", "episode", "tools", "transform")  # Keys whose values look like file.py:name.
 _NOT_LITERAL = ("null", "", "'null'", "''")  # A key that takes text reads only these as YAML.
 _OTHER_LENGTH = {"train.steps": "epochs", "train.epochs": "steps"}
 
@@ -53,31 +56,16 @@ def load_recipe(source: Path | Mapping[str, Any], overrides: Sequence[Override] 
     raw = parse_yaml(read_text(source, MAX_CHARACTERS), name) if isinstance(source, Path) else dict(source)
     if not isinstance(raw, dict):
         raise InputError(f"{name}: a recipe is a mapping of sections, such as model and data")
-    raw = _with_paths(copy.deepcopy(raw), source.parent if isinstance(source, Path) else Path.cwd())
-    texts = override_texts(overrides)
-    _drop_replaced_environment(raw, texts)
-    for override in texts:
-        apply_override(raw, override)
+    if isinstance(source, Path):
+        look_beside(source)
+    raw = with_paths(as_plain(raw), source.parent if isinstance(source, Path) else Path.cwd())
+    apply_overrides(raw, override_texts(overrides))
     recipe = typed_recipe(raw, name)
     if problems := list(conflicts(_without_former_defaults(recipe))):
         raise RecipeError(name, problems)
     if not recipe.train.steps and not recipe.train.epochs:
         recipe = replace(recipe, train=replace(recipe.train, steps=DEFAULT_STEPS))
     return recipe
-
-
-def _drop_replaced_environment(raw: dict[str, Any], overrides: Sequence[str]) -> None:
-    """If an override chooses another `environment.type`, drop the keys and the defaults that only the old one has."""
-    chosen = [text.partition("=")[2] for text in overrides if text.startswith("environment.type=")]
-    given = raw.get("environment")
-    if not chosen or not isinstance(given, dict):
-        return
-    old, new = (section_for(Recipe.__dataclass_fields__["environment"], x) for x in (given, {"type": chosen[-1]}))
-    if old and new and old is not new:
-        shared = {field.name for field in fields(new)}
-        for field in fields(old):
-            if field.name not in shared or given.get(field.name) == field.default:
-                given.pop(field.name, None)
 
 
 def _without_former_defaults(recipe: Recipe) -> Recipe:
@@ -89,13 +77,21 @@ def _without_former_defaults(recipe: Recipe) -> Recipe:
 
 def typed_recipe(raw: dict[str, Any], name: str) -> Recipe:
     """Build a recipe, checking each key but not whether the keys work together."""
-    raw = _with_paths(copy.deepcopy(raw), Path.cwd())
-    apply_preset(raw)
-    problems: list[str] = []
-    recipe = _build(raw, Recipe, "", problems)
+    completed = with_paths(copy.deepcopy(raw), Path.cwd())
+    completed["environment"] = with_type(completed.get("environment"))
+    apply_preset(completed)
+    problems: list[Problem] = []
+    recipe = _build(completed, Recipe, "", problems)
     if problems:
-        raise RecipeError(name, problems)
+        raise RecipeError(name, explained(problems, raw))
     return recipe
+
+
+def apply_overrides(raw: dict[str, Any], overrides: Sequence[str]) -> None:
+    """Apply `key=value` overrides to a raw recipe, in place."""
+    switch_environment(raw, overrides)
+    for override in overrides:
+        apply_override(raw, override)
 
 
 def apply_override(raw: dict[str, Any], override: str) -> None:
@@ -103,6 +99,7 @@ def apply_override(raw: dict[str, Any], override: str) -> None:
     dotted, equals, text = override.partition("=")
     if not equals or not all(dotted.split(".")):
         raise InputError(f"{override!r} is not an override: write key=value, as in train.steps=20")
+    dotted = prepare_override(raw, dotted)
     names = dotted.split(".")
     section: Any = raw
     for depth in range(1, len(names)):
@@ -140,21 +137,23 @@ def _is_shorthand(value: Any, field: Field[Any] | None) -> bool:
     )
 
 
-def _with_paths(value: Any, base: Path, dotted: str = "") -> Any:
+def with_paths(value: Any, base: Path, dotted: str = "") -> Any:
     """Return a copy of a raw value in which each path that exists relative to `base` is absolute."""
     field = field_at(dotted)
+    if not dotted:
+        spell_out_rewards(value)
     if isinstance(value, Mapping) and (field is not None or not dotted):
-        return {name: _with_paths(item, base, f"{dotted}.{name}".lstrip(".")) for name, item in value.items()}
+        return {name: with_paths(item, base, f"{dotted}.{name}".lstrip(".")) for name, item in value.items()}
     if field is not None and isinstance(value, list | tuple) and (sections(field) or field.metadata["path"]):
-        return [_with_paths(item, base, dotted) for item in value]
+        return [with_paths(item, base, dotted) for item in value]
     if field is None or not isinstance(value, str | os.PathLike):
         return value
     text = os.fspath(value)
     if not field.metadata["path"] and not _is_shorthand(text, field):
         return text
-    file, colon, function = text.rpartition(":") if field.name in _REFERENCES else (text, "", "")
+    file, colon, function = text.rpartition(":") if field.name in CODE_KEYS else (text, "", "")
     candidate = base.absolute() / os.path.expanduser(file)  # noqa: PTH111 (Path.expanduser raises on "~text")
-    is_module = field.name in _REFERENCES and not file.endswith(".py")
+    is_module = field.name in CODE_KEYS and not file.endswith(".py")
     if file and not is_module and os.path.exists(candidate):  # noqa: PTH110 (Path.exists raises on a long inline template)
         return f"{candidate}{colon}{function}"
     if _is_shorthand(text, field_at(dotted.removesuffix(".name"))) and is_pattern(text):
@@ -163,7 +162,7 @@ def _with_paths(value: Any, base: Path, dotted: str = "") -> Any:
     return text
 
 
-def _build(raw: dict[str, Any], section: Any, prefix: str, problems: list[str]) -> Any:
+def _build(raw: dict[str, Any], section: Any, prefix: str, problems: list[Problem]) -> Any:
     """Build a section from its raw mapping, inner sections first. On failure, add to `problems` and return None.
 
     Free-form mappings must be JSON, except a dataset's options, which may be arguments of the user's transform.
@@ -172,7 +171,7 @@ def _build(raw: dict[str, Any], section: Any, prefix: str, problems: list[str]) 
     for name, value in raw.items():
         field, dotted = known.get(name), f"{prefix}{name}"
         if field is None:
-            problems.append(f"unknown key {dotted}: {suggestion(str(name), prefix, list(known))}")
+            problems.append(UnknownKey(prefix, str(name), value, list(known)))
         elif value is None and type(None) in alternatives(field):
             values[name] = None
         elif isinstance(value, bool) and bool not in alternatives(field):  # Pydantic would read it as 0 or 1.
@@ -195,10 +194,12 @@ def _build(raw: dict[str, Any], section: Any, prefix: str, problems: list[str]) 
     return None if problems else section(**values)
 
 
-def _build_field(value: Any, field: Field[Any], dotted: str, problems: list[str]) -> Any:
+def _build_field(value: Any, field: Field[Any], dotted: str, problems: list[Problem]) -> Any:
     """Build the section that one field, or one item of a list, holds."""
     if _is_shorthand(value, field):
         value = {"name": value}
+    if field.name == "environment":
+        value = with_type(value)
     if not isinstance(value, dict):
         problems.append(f"{dotted} must be a mapping of keys, not {value!r}")
     elif section := section_for(field, value):
@@ -209,7 +210,7 @@ def _build_field(value: Any, field: Field[Any], dotted: str, problems: list[str]
     return None
 
 
-def _checked(value: Any, field: Field[Any], dotted: str, problems: list[str]) -> Any:
+def _checked(value: Any, field: Field[Any], dotted: str, problems: list[Problem]) -> Any:
     """Convert a plain value to its key's type, and check its bounds."""
     try:
         return _validator(field).validate_python(value)

@@ -8,8 +8,8 @@ import yaml
 
 from pawl.components.config.data import DataSource
 from pawl.components.errors import InputError
-from pawl.components.recipe.keys import alternatives, field_at, sections
-from pawl.components.recipe.python_values import as_plain
+from pawl.components.recipe.keys import alternatives, sections
+from pawl.components.recipe.python_values import as_plain, field_of
 
 Override = str | Mapping[str, Any]  # "train.steps=20", {"train.steps": 20} or {"train": {"steps": 20}}.
 _PAWL_PREFIX = "pawl."  # Marks Pawl's own keys among the overrides of a NeMo RL file.
@@ -36,7 +36,7 @@ def _checked(key: object) -> str:
 
 def _texts(key: str, given: Any) -> Iterator[str]:
     dotted = key.removeprefix(_PAWL_PREFIX)
-    field, value = field_at(dotted), as_plain(given, dotted)
+    field, value = field_of(dotted), as_plain(given, dotted)
     if isinstance(given, Mapping) and isinstance(value, dict) and _is_merged(dotted, value):
         for name, item in value.items():
             yield from _texts(f"{key}.{name}", item)
@@ -48,7 +48,7 @@ def _texts(key: str, given: Any) -> Iterator[str]:
 
 def _is_merged(dotted: str, value: dict[Any, Any]) -> bool:
     """Return whether a dict sets its keys one by one, and so leaves the other keys of its section as they are."""
-    field = field_at(dotted)
+    field = field_of(dotted)
     kinds = sections(field) if field else []
     if DataSource in kinds and value.keys() & {"name", "repo"}:  # Another dataset does not keep the old one's split.
         return False

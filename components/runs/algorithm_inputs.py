@@ -27,10 +27,10 @@ class AlgorithmInputs:
         return sorted({teacher.host for teacher in self.teachers})
 
 
-def open_algorithm_inputs(recipe: Recipe, model: ModelInfo, tokenizer: Any) -> AlgorithmInputs:
+def open_algorithm_inputs(recipe: Recipe, model: ModelInfo, tokenizer: Any, loads_code: bool = True) -> AlgorithmInputs:
     """Open and check the algorithm's inputs. This imports torch only for the recipes that need it."""
     critic, custom_code = _critic_files(recipe, model, tokenizer), {}
-    if custom_functions(recipe):
+    if loads_code and custom_functions(recipe):
         from pawl.components.losses.custom import load_custom_functions
 
         custom_code = load_custom_functions(recipe)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pawl.components.config.derived import environments
+from pawl.components.config.derived import single_rewards
 from pawl.components.config.schema import Recipe
 from pawl.components.core.secret_checks import is_key_file
 from pawl.components.models.adapter_files import adapter_files, find_adapter
@@ -49,7 +49,7 @@ def file_bundles_of(inputs: Inputs, earlier: Iterable[Recipe] = ()) -> list[File
     infos = inputs.model, *(teacher.model for teacher in inputs.algorithm.teachers)
     used = [*(files for info in infos for files in (info.files, info.tokenizer_files)), inputs.algorithm.critic]
     models = [(str(files.folder), files) for files in used if files]
-    for settings in environments(recipe).values() if recipe.on_policy else ():
+    for settings in single_rewards(recipe) if recipe.on_policy else ():
         if isinstance(settings, ScorerSettings):
             files = find_files(settings.model, settings.revision, "environment.model", with_weights=True)
             models += [(hub_name(settings.model, settings.revision), files), (str(files.folder), files)]

@@ -21,6 +21,7 @@ from pawl.components.runs.lineage import (
     reward_changes,
     reward_settings,
 )
+from pawl.components.runs.python_inputs import keep_python_inputs
 from pawl.components.runs.stored_recipes import RecipeOrigin, owner_after, recipe_text, refuse_takeover, stored_recipe
 from pawl.components.storage.recovery import repair
 from pawl.components.storage.run_directory import RunDirectory
@@ -71,6 +72,7 @@ def start_or_resume(
     else:
         lineage = _begin_run(directory, stored, current, recipe, notify)
     directory.write_lineage(replace(lineage, recipe_file=owner_after(directory, origin)))
+    keep_python_inputs(directory, inputs.recipe)
     files.write_atomically(directory.recipe_file, recipe)
     directory.checksums.record([directory.recipe_file])
     directory.checksums.forget([directory.metrics.path])

@@ -11,6 +11,7 @@ import yaml
 from pawl.components.config.schema import Recipe
 from pawl.components.config.section import as_mapping
 from pawl.components.core.pins import NO_PINS, Pins, pin_name
+from pawl.components.data.given_rows import look_beside
 from pawl.components.errors import InputError
 from pawl.components.recipe.keys import with_added_keys
 from pawl.components.storage.run_directory import RunDirectory
@@ -30,6 +31,7 @@ def inherited_recipes(directory: RunDirectory) -> list[InheritedRecipe]:
 
 def stored_recipe(directory: RunDirectory, step: int | None = None) -> dict[str, Any]:
     """Return the run's recipe. For a step that a fork inherited, return the recipe that trained that step."""
+    look_beside(directory.recipe_file)
     for inherited in inherited_recipes(directory):
         if step is not None and step <= inherited.through_step:
             return inherited.recipe

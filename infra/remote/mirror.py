@@ -20,7 +20,7 @@ from pawl.components.storage.run_directory import RunDirectory
 
 Listing = dict[str, list[int]]  # Size and time of change, by path.
 _INDEX, _OWNER = "mirror.json", "owner"
-_FOLDERS = ("journal", "images", "checkpoints", "rollouts", "validation", "curriculum", "model", "adapter")
+_FOLDERS = ("journal", "inputs", "images", "checkpoints", "rollouts", "validation", "curriculum", "model", "adapter")
 _TRANSFERS = 8
 _KEY = "checkpoint.mirror"
 

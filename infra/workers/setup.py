@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pawl.components.config.schema import Recipe
+from pawl.components.core.callables import WithCallables, sources_in
 from pawl.components.data.dataset import Dataset
 from pawl.components.errors import PawlError
 from pawl.components.models.files import ModelInfo, load_tokenizer
@@ -28,6 +29,11 @@ class WorkerSetup:
     single_node: bool
     launch_id: str = ""  # New for each start of a pool, so that its ranks never join those of an earlier start.
     engine_gpus: tuple[str, ...] = ()  # The GPU ids of all replicas in order, if each has several GPUs.
+
+    def __getstate__(self) -> WithCallables:
+        """Send along the callables that the recipe names, and those that trained the steps which a fork inherited."""
+        inherited = RunDirectory(self.directory).read_lineage().inherited_recipes
+        return WithCallables(vars(self), sources_in(self.recipe, inherited))
 
     def run_directory(self) -> RunDirectory:
         if not self.directory.is_dir():

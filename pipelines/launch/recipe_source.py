@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import yaml
 
 from pawl.components.config.schema import Recipe
+from pawl.components.core import callables
 from pawl.components.core.handles import Listener
 from pawl.components.core.secret_checks import require_no_secret
 from pawl.components.core.text import read_text
+from pawl.components.data import given_rows
 from pawl.components.errors import InputError
 from pawl.components.recipe.load import load_recipe
 from pawl.components.recipe.overrides import Override, override_texts
@@ -20,6 +22,7 @@ from pawl.components.recipe.yaml_text import MAX_CHARACTERS, parse_yaml
 from pawl.components.runs.stored_recipes import RecipeOrigin
 from pawl.components.secrets import URL_WITH_PASSWORD
 from pawl.infra.cluster.placement import plan_placement, stated_hardware
+from pawl.pipelines.launch.pipeline_source import refuse_pipeline
 
 if TYPE_CHECKING:
     from pawl.pipelines.nemo.translation import RecipeTranslation
@@ -43,6 +46,7 @@ def resolve(
 
     A few NeMo RL keys depend on the model or on the machine. `looking_at` says which of those may be inspected.
     """
+    refuse_pipeline(source)
     texts = override_texts(overrides)
     require_no_secret(" ".join(texts), "An override")
     found, translation = source if isinstance(source, Mapping) else _recipe_file(source), None
@@ -83,12 +87,20 @@ def resolve_for_job(source: RecipeSource, overrides: Sequence[Override], listene
         )
     for note in translation.notes() if translation else ():
         listener(note)
+    require_no_python_objects(recipe, "A job")
     if URL_WITH_PASSWORD.search(repr(recipe)):
         raise InputError("The recipe has a URL with a password, which would be stored with the job.")
     if recipe.resources.gpus_per_node == "auto":
         raise InputError("resources.gpus_per_node is auto, but a job must ask for a number: set it, to 0 for CPUs")
     plan_placement(recipe, stated_hardware(recipe.resources))
     return recipe
+
+
+def require_no_python_objects(recipe: Recipe, runner: str) -> None:
+    """Raise `InputError` if a recipe that another program will run has rows or callables that only this one has."""
+    if callables.sources_in(recipe) or given_rows.names_in(recipe):
+        problem = f"{runner} runs in another process, which cannot be given rows or callables from Python"
+        raise InputError(problem, hint="Write them to files, and name those in the recipe.")
 
 
 def default_run_dir(source: RecipeSource) -> Path:

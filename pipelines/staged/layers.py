@@ -10,10 +10,10 @@ from typing import Any
 from pawl.components.config.schema import Recipe
 from pawl.components.recipe.load import (
     RecipeError,
-    _drop_replaced_environment,
-    _with_paths,
     apply_override,
+    apply_overrides,
     load_recipe,
+    with_paths,
 )
 from pawl.components.recipe.overrides import override_texts
 
@@ -35,7 +35,7 @@ class Layer:
         nested: Raw = {}
         for text in override_texts([settings]):
             apply_override(nested, text)
-        return cls(override_texts([_with_paths(nested, folder)]), is_shared)
+        return cls(override_texts([with_paths(nested, folder)]), is_shared)
 
     def values(self) -> dict[str, str]:
         return {key_of(text): text.partition("=")[2] for text in self.texts}
@@ -60,9 +60,7 @@ def layered_recipe(start: Raw, layers: Sequence[Layer], complete: Callable[[Raw]
         raw = copy.deepcopy(start)
         for layer in layers:
             texts = [text for text in layer.texts if not (layer.is_shared and key_of(text) in skipped)]
-            _drop_replaced_environment(raw, texts)
-            for text in texts:
-                apply_override(raw, text)
+            apply_overrides(raw, texts)
         complete(raw)
         try:
             return Layered(raw, load_recipe(raw), skipped)

@@ -11,7 +11,7 @@ from pawl.components.config.schema import Recipe
 from pawl.components.core.secret_checks import require_no_secret
 from pawl.components.core.text import read_text
 from pawl.components.errors import InputError
-from pawl.components.recipe.load import _with_paths
+from pawl.components.recipe.load import with_paths
 from pawl.components.recipe.overrides import Override, override_texts
 from pawl.components.recipe.yaml_text import MAX_CHARACTERS, parse_yaml
 from pawl.pipelines.launch.pipeline_source import PipelineSource, is_pipeline, pipeline_file
@@ -110,7 +110,7 @@ def _scored(given: Any, folder: Path) -> dict[str, str]:
             raise InputError(f"unknown key evaluate.{key}: it has only {' and '.join(_SCORED)}", hint=hint)
         if not isinstance(name, str | os.PathLike) or not name:
             raise InputError(f"must name a model, not {name!r:.80}", key=f"evaluate.{key}")
-    return {key: x if x == BASE else _with_paths(x, folder, "model.name") for key, x in given.items()}
+    return {key: x if x == BASE else with_paths(x, folder, "model.name") for key, x in given.items()}
 
 
 def _located(recipe: str, folder: Path) -> str:
@@ -152,7 +152,7 @@ def _recipe_settings(recipe: str) -> Raw:
     if not isinstance(raw, dict) or not raw.keys().isdisjoint({"policy", "defaults"}):
         hint = "`pawl import` converts one of NeMo RL's."
         raise InputError(f"{recipe} is not a recipe in Pawl's format", key="recipe", hint=hint)
-    return dict(_with_paths(raw, path.parent))
+    return dict(with_paths(raw, path.parent))
 
 
 class _Loader:

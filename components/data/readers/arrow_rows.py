@@ -34,11 +34,11 @@ def columnar_rows(path: Path, name: str, is_parquet: bool) -> Iterator[tuple[int
 def numbered(batches: Iterable[Any], first: int = 1) -> Iterator[tuple[int, bytes]]:
     """Return the JSON of each row of these record batches, with its number."""
     encode = json.JSONEncoder(ensure_ascii=False, default=_as_text).encode
-    rows = (row for batch in batches for row in _restored_rows(batch))
+    rows = (row for batch in batches for row in restored_rows(batch))
     return ((number, encode(row).encode()) for number, row in enumerate(rows, first))
 
 
-def _restored_rows(batch: Any) -> list[dict[str, Any]]:
+def restored_rows(batch: Any) -> list[dict[str, Any]]:
     rows = batch.to_pylist(maps_as_pydicts="strict")
     for field in batch.schema:
         if field.type.num_fields or _is_json(field.type):

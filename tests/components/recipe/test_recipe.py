@@ -64,7 +64,7 @@ def test_overrides_are_read_by_the_type_of_their_key():
         ("algorithm.loss.ratio=sequence", "needs average sequence"),
         ("algorithm.loss.correction.type=icepop algorithm.loss.correction.high=2", "needs low and high"),
         ("environment.type=python", "environment.function is required"),
-        ("environment.function=a.py:b", "another environment.type"),
+        ("environment.time_limit=3", "another environment.type"),
         ("environment.type=python environment.function=a.py", "my_rewards.py:score"),
         ("validation.samples_per_prompt=4", "greedy"),
         ("resources.gpus_per_node=-1", "gpus_per_node"),

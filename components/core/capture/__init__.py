@@ -1,0 +1,1 @@
+"""Hashing and copying a Python callable, with everything that it uses."""

@@ -7,7 +7,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from pawl.components.config.data import EnvironmentSettings
-from pawl.components.config.derived import environments
+from pawl.components.config.derived import environments, single_rewards
 from pawl.components.config.schema import Recipe
 from pawl.components.config.section import FREE, IF_ABSENT, NEXT_STEP, Resume, hashed_mapping
 from pawl.components.core.files import digest_of
@@ -103,7 +103,8 @@ def describe_reward(inputs: Inputs) -> RewardVersion:
     """Describe the recipe's reward. An episode's code counts as reward code, and so can be fixed in mid-run too."""
     code = digest_of(inputs.reward_code, inputs.episode_code) if inputs.episode_code else inputs.reward_code
     settings = reward_settings(inputs.recipe)
-    maths_version = MATHS_VERSION if any(way["type"] == "math" for way in settings) else None
+    is_maths = inputs.recipe.on_policy and any(x.type == "math" for x in single_rewards(inputs.recipe))
+    maths_version = MATHS_VERSION if is_maths else None
     name = reward_name(inputs.recipe) if inputs.recipe.on_policy else None
     return RewardVersion(1, name, code, settings, maths_version)
 

@@ -48,7 +48,7 @@ class FlowRuns:
     def watched(self) -> Iterator[None]:
         """Poll for cancellation while the top-level flow runs, and close any flow runs left open before or after."""
         ended = threading.Event()
-        self._close_last(Crashed(message="Its driver died. The run was continued in another flow run."))
+        self._close_last()
         threading.Thread(target=self._poll, args=[get_client(sync_client=True), ended], daemon=True).start()
         try:
             yield
@@ -95,12 +95,17 @@ class FlowRuns:
                     if any(state and (state.is_cancelling() or state.is_cancelled()) for state in states):
                         self._stop.request(_CANCELLED)
 
-    def _close_last(self, state: State) -> None:
-        """Close the last recorded flow run and its children. This only tidies the UI, so an outage is ignored."""
+    def _close_last(self, state: State | None = None) -> None:
         if last := self._directory.read_state().flow_run:
-            with contextlib.suppress(httpx.HTTPError), get_client(sync_client=True) as client:
-                _close(client, {"id": {"any_": [last]}}, state)
-                _close(client, {"parent_flow_run_id": {"any_": [last]}}, state)
+            close_abandoned(last, state)
+
+
+def close_abandoned(flow_run_id: str, state: State | None = None) -> None:
+    """Close a flow run and its children, by default as crashed. This only tidies the UI, so an outage is ignored."""
+    state = state or Crashed(message="Its driver died. The run was continued in another flow run.")
+    with contextlib.suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+        _close(client, {"id": {"any_": [flow_run_id]}}, state)
+        _close(client, {"parent_flow_run_id": {"any_": [flow_run_id]}}, state)
 
 
 def _close(client: SyncPrefectClient, which: dict[str, object], state: State) -> None:

@@ -135,6 +135,7 @@ def _copy_history(parent: RunDirectory, fork: RunDirectory, step: int, entries: 
         start = checkpoint_before(parent, step)
         folders += [parent.checkpoints.path(start), *map(parent.journal.step_folder, range(start + 1, step + 1))]
         rollouts = [x for held_out in (False, True) for n, x in parent.rollouts_files(held_out).items() if n <= step]
+        rollouts += parent.pass_rates.files_through(step)
         files.write_lines(fork.metrics.path, parent.metrics.through(step))
     for source in [*(file for folder in folders for file in files.files_in(folder)), *rollouts]:
         files.link_or_copy(source, fork.path / source.relative_to(parent.path))

@@ -8,6 +8,7 @@ from pawl.components.core.handles import RunHandle
 from pawl.infra.driver.async_rollouts import AsyncRollouts
 from pawl.infra.driver.checkpointer import Checkpointer
 from pawl.infra.driver.context import RunContext
+from pawl.infra.driver.prompt_draws import PromptDraws
 from pawl.infra.driver.reporter import Reporter
 from pawl.infra.pools.run_pools import open_pools
 
@@ -15,7 +16,7 @@ _SESSIONS: dict[RunHandle, "Session"] = {}
 
 
 class Workers:
-    """A run's `pools`, and the `checkpointer` and `async_rollouts` that drive them. They exist within `opened`."""
+    """A run's `pools`, and the objects that drive them, such as the `checkpointer`. They exist within `opened`."""
 
     @contextmanager
     def opened(self, context: RunContext, notify: Callable[[str], None]) -> Iterator[None]:
@@ -25,6 +26,7 @@ class Workers:
             self.pools = pools
             self.checkpointer = Checkpointer(context, pools.learners)
             self.async_rollouts = AsyncRollouts(context, pools)
+            self.prompt_draws = PromptDraws(context, pools)
             yield
 
 

@@ -17,6 +17,7 @@ from pawl.components.recipe.load import load_recipe
 from pawl.components.recipe.resume_rules import resume_rule
 from pawl.components.runs.inputs import Inputs
 from pawl.components.runs.lineage import changed_keys, describe_lineage, differences, extend_history, reward_changes
+from pawl.components.runs.python_inputs import keep_python_inputs
 from pawl.components.runs.stored_recipes import inherited_recipes, recipe_text, stored_recipe
 from pawl.components.storage.outputs import OutputFolder
 from pawl.components.storage.recovery import repair
@@ -77,6 +78,7 @@ def create_fork(parent: RunDirectory, step: int, inputs: Inputs, path: Path, fro
     damage: list[str] = []
     try:
         _copy_history(parent, draft, step, _reusable_entries(parent, inputs, new, step, from_stage))
+        keep_python_inputs(draft, inputs.recipe, parent)
         files.write_atomically(draft.recipe_file, recipe_text(inputs.recipe))
         draft.write_lineage(lineage)
         repair(draft, damage.append)

@@ -5,6 +5,8 @@ import hashlib
 import os
 import re
 import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -130,6 +132,18 @@ class Downloads:
 
     def __init__(self) -> None:
         self.store, self.hashes = ImageStore(), dict[str, str]()
+
+
+def inline_pictures(value: Any, hashes: Collection[str]) -> Iterator[Picture]:
+    """Yield the images with these hashes that a row holds as base64 text or data URLs. They are not measured."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from inline_pictures(item, hashes)
+    elif isinstance(value, str):
+        with suppress(RowError):
+            content = _from_base64((text := value.strip()).partition(",")[2] or text)
+            if (sha256 := hashlib.sha256(content).hexdigest()) in hashes:
+                yield Picture(content, sha256, 0, 0, text)
 
 
 def _unwrapped(source: object) -> object:

@@ -37,7 +37,7 @@ def refuse_broken_code(inputs: Inputs) -> None:
     Other code is not called: it may be slow, cost money or keep count, and a run grades each sample once.
     """
     parts = [part for part in parts_of(inputs) if _is_user_code(part)]
-    if _unknown_weights(inputs.recipe, set()):
+    if _unknown_weights(inputs.recipe, set()) or _unknown_stopping_name(inputs.recipe):
         _try(inputs, parts, 1)
     elif doubtful := [part for part in parts if _is_doubtful(inputs, part)]:
         _try(inputs, doubtful, 1)
@@ -70,6 +70,7 @@ def _try(inputs: Inputs, parts: Sequence[Part], max_rows: int) -> Trials:
     for trial in trials:
         _require_correct(inputs.recipe, trial)
     _require_weights(inputs.recipe, {trial.source: trial for trial in trials})
+    _require_stopping_name(inputs.recipe, trials)
     notes = [note for trial in (*graded, *(trial for trial, _ in played)) for note in trial.notes]
     return Trials(trials, {trial.source: prompts for trial, prompts in played}, notes)
 
@@ -111,6 +112,29 @@ def _require_weights(recipe: Recipe, trials: dict[str, Trial]) -> None:
     if unknown := _unknown_weights(recipe, returned):
         names = ", ".join(sorted(returned)) or "one number"
         raise InputError(f"algorithm.advantage.weights names {min(unknown)}. The reward returned {names}.")
+
+
+def _require_stopping_name(recipe: Recipe, trials: Sequence[Trial]) -> None:
+    """Check the reward that `train.early_stopping.metric` names, unless a trial could not show its components."""
+    returned = {name for trial in trials for name in trial.components | trial.logged}
+    shown = {trial.source for trial in trials if _shows_components(recipe, trial)}
+    is_hidden = any(_names_own_components(x) and source not in shown for source, x in environments(recipe).items())
+    if (name := _unknown_stopping_name(recipe)) and name not in returned and not is_hidden:
+        names = ", ".join(sorted(returned)) or "one number"
+        raise InputError(f"train.early_stopping.metric names rewards/{name}. The reward returned {names}.")
+
+
+def _names_own_components(settings: EnvironmentSettings) -> bool:
+    is_published = getattr(settings, "verifier", "pawl") != "pawl"
+    return is_published or settings.spec.runs_user_code or not settings.single_rewards()
+
+
+def _unknown_stopping_name(recipe: Recipe) -> str | None:
+    """Return the reward that early stopping follows, if neither the recipe nor the source code has its name."""
+    stopping, used = recipe.train.early_stopping, list(environments(recipe).values())
+    name = (stopping.metric or "").partition("/rewards/")[2] if stopping and recipe.on_policy else ""
+    is_of_mixture = any(x != used[0] for x in used) and name in map(environment_name, used)
+    return None if not name or is_of_mixture or any(_may_return(x, name) for x in used) else name
 
 
 def _unknown_weights(recipe: Recipe, returned: set[str]) -> set[str]:

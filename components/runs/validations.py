@@ -13,7 +13,7 @@ from pawl.components.storage.logs import Lines
 from pawl.components.storage.run_directory import RunDirectory
 from pawl.components.storage.run_records import Lineage, ValidationBasis
 
-_REWARD, _ROWS, _SETTINGS = "reward", "held-out rows", "validation settings"
+_REWARD, ROWS, _SETTINGS = "reward", "held-out rows", "validation settings"
 
 
 def record_basis(directory: RunDirectory, inputs: Inputs, step: int) -> None:
@@ -39,7 +39,7 @@ def _basis(inputs: Inputs, lineage: Lineage) -> dict[str, str]:
     reward = encode_reward(describe_reward(inputs))
     return {
         _REWARD: digest_of(reward, sorted(set(correct_components(recipe).values()))),
-        _ROWS: digest_of(lineage.validation_data, used),
+        ROWS: digest_of(lineage.validation_data, used),
         _SETTINGS: digest_of(framing, teachers, sampling if recipe.on_policy else recipe.algorithm),
     }
 
@@ -80,4 +80,4 @@ class Validations:
     def _inferred(self, step: int) -> dict[str, Any]:
         """Infer the basis of a validation that recorded none, from the history of rewards and from its samples."""
         prompts = {(row["source"], row["row"], row["prompt"]) for row in self.rows(step)}
-        return {_REWARD: self.training_reward(step), _ROWS: prompts}
+        return {_REWARD: self.training_reward(step), ROWS: prompts}

@@ -1,9 +1,11 @@
-"""Grading of existing completions with a recipe's reward."""
+"""Grading of existing completions with a recipe's reward: those of a file, or a run's stored samples."""
 
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from pawl.components.chat.rendering import Renderer
 from pawl.components.config.data import EnvironmentSettings
@@ -13,6 +15,8 @@ from pawl.components.config.schema import Recipe
 from pawl.components.data.decimal_marks import settle_decimal_marks
 from pawl.components.data.tables import read_table
 from pawl.components.errors import InputError, RowError
+from pawl.components.metrics.reward_comparison import RewardComparison
+from pawl.components.recipe.overrides import Override, override_texts
 from pawl.components.records import FinishReason, Row
 from pawl.components.rewards.base import Attempt
 from pawl.components.rewards.functions.arguments import require_arguments
@@ -23,21 +27,66 @@ from pawl.components.rows.columns import Columns, optional
 from pawl.components.rows.messages import read_messages
 from pawl.components.rows.row_store import Table
 from pawl.components.rows.shapes import framed, has_prompt, read_prompt
+from pawl.components.runs.stored_recipes import stored_recipe
+from pawl.components.runs.stored_rollouts import Steps
+from pawl.pipelines.commands.rescore import rescored_rows
+from pawl.pipelines.commands.rollouts import find_samples
 from pawl.pipelines.launch.recipe_source import RecipeSource, resolve_recipe
 
 _ROWS_AT_ONCE = 256
+_OVERRIDE = re.compile(r"[a-z_]+(\.[\w-]+)+=|environment=")
 # Besides Pawl's two finish reasons, these include the names in logs of OpenAI's and Anthropic's APIs.
 _FINISH_REASONS: dict[str, FinishReason] = {"length": "length", "max_tokens": "length"}
 _FINISH_REASONS |= dict.fromkeys(("stop", "tool_calls", "tool_use", "end_turn", "stop_sequence"), "stop")
 
 
-def score(recipe: RecipeSource, file: str | os.PathLike[str], *overrides: str) -> list[Row]:
-    """Return the file's rows in order, each with its `reward`: 0 if grading failed, None if it does not apply."""
-    return list(scored_rows(recipe, file, overrides))
+class ScoredRows(list[Row]):
+    """The rows that `score` returns. For a run's samples, `summary` compares the new reward with the stored one."""
+
+    summary: dict[str, Any] | None = None
 
 
-def scored_rows(recipe: RecipeSource, file: str | os.PathLike[str], overrides: Sequence[str]) -> Iterator[Row]:
-    """Yield the rows that `score` returns, as soon as they are graded."""
+def score(
+    recipe: RecipeSource,
+    file: os.PathLike[str] | Override | None = None,
+    *overrides: Override,
+    steps: Steps = None,
+    held_out: bool = False,
+) -> ScoredRows:
+    """Return the file's rows in order, each with its `reward`: 0 if grading failed, None if it does not apply.
+
+    `file` may be a run or one of its files of rollouts, whose samples `steps` and `held_out` choose. Each then also
+    has its `old_reward`. To use the run's own recipe, give the run first, followed by the overrides.
+    """
+    rows, comparison = scored_rows(recipe, file, overrides, steps, held_out)
+    scored = ScoredRows(rows)
+    scored.summary = comparison.summary() if comparison else None
+    return scored
+
+
+def scored_rows(
+    recipe: RecipeSource,
+    file: os.PathLike[str] | Override | None,
+    overrides: Sequence[Override],
+    steps: Steps,
+    held_out: bool,
+) -> tuple[Iterator[Row], RewardComparison | None]:
+    """Return an iterator over the rows of `score`, and for a run the comparison, which is whole once that has ended."""
+    if isinstance(file, Mapping) or (isinstance(file, str) and _OVERRIDE.match(file) and not os.path.exists(file)):  # noqa: PTH110 (any text)
+        file, overrides = None, (file, *overrides)
+    own, texts = find_samples(recipe, steps, held_out), override_texts(overrides)
+    source = stored_recipe(own.directory) if own else recipe
+    if samples := (own if file is None else find_samples(file, steps, held_out)):
+        comparison = RewardComparison()
+        return rescored_rows(None if file is None else source, samples, texts, comparison), comparison
+    if file is None:
+        raise InputError(f"{recipe!s:.200} is not a run. After a recipe, name a file of completions or a run.")
+    if steps is not None or held_out:
+        raise InputError(f"--steps and --held-out choose among a run's samples, and {file} is not a run")
+    return _file_rows(source, file, texts), None
+
+
+def _file_rows(recipe: RecipeSource, file: str | os.PathLike[str], overrides: Sequence[str]) -> Iterator[Row]:
     resolved = resolve_recipe(recipe, overrides)
     if not has_rewards(resolved):
         raise InputError(f"this {resolved.algorithm.type} recipe has no reward to score with")
@@ -45,7 +94,7 @@ def scored_rows(recipe: RecipeSource, file: str | os.PathLike[str], overrides: S
         raise InputError(_only_when_played(next(iter(environments(resolved).values()))))
     sources = resolved.data.sources()
     table = read_table(Path(file), Columns.of(next(iter(sources.values()))))
-    if maths := [name for name, used in environments(resolved).items() if used.type == "math"]:
+    if maths := [name for name, used in environments(resolved).items() if used.spec.reads_answer]:
         settle_decimal_marks(table, Columns.of(sources[maths[0]]))
     for _ in _attempts(resolved, table):  # Every row is checked before the first is graded.
         pass

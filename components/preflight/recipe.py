@@ -120,13 +120,14 @@ def _require_stopping_name(recipe: Recipe, trials: Sequence[Trial]) -> None:
     shown = {trial.source for trial in trials if _shows_components(recipe, trial)}
     is_hidden = any(_names_own_components(x) and source not in shown for source, x in environments(recipe).items())
     if (name := _unknown_stopping_name(recipe)) and name not in returned and not is_hidden:
-        names = ", ".join(sorted(returned)) or "one number"
+        lists = (x for x in environments(recipe).values() if isinstance(x, SumSettings))
+        names = ", ".join(sorted(returned | {entry.name for x in lists for entry in x.rewards})) or "one number"
         raise InputError(f"train.early_stopping.metric names rewards/{name}. The reward returned {names}.")
 
 
 def _names_own_components(settings: EnvironmentSettings) -> bool:
-    is_published = getattr(settings, "verifier", "pawl") != "pawl"
-    return is_published or settings.spec.runs_user_code or not settings.single_rewards()
+    rewards = settings.single_rewards()
+    return not rewards or any(x.spec.runs_user_code or getattr(x, "verifier", "pawl") != "pawl" for x in rewards)
 
 
 def _unknown_stopping_name(recipe: Recipe) -> str | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pawl.components.config.data import EnvironmentSettings
 from pawl.components.config.section import as_mapping, flatten
+from pawl.components.core.callables import source_text
 from pawl.components.core.user_code import is_reference
 from pawl.components.episodes.shipped import EPISODES
 from pawl.components.records import Row
@@ -19,7 +20,7 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 @dataclass(frozen=True)
 class Source:
-    """The files that an environment names, with the modules beside them that they import."""
+    """The files or callables that an environment names, with the modules beside the files that they import."""
 
     nodes: list[ast.AST]
     functions: list[_Function]  # The functions that the environment names.
@@ -29,12 +30,13 @@ class Source:
         nodes, functions = list[ast.AST](), list[_Function]()
         for reference in _references([flatten(as_mapping(x)) for x in settings.single_rewards() or [settings]]):
             location, _, name = reference.rpartition(":")
-            if not (file := _file(location)):
-                continue
-            nodes += (parsed := _nodes(file))
+            file, text = _file(location), source_text(reference)
+            nodes += (parsed := _nodes(file) if file else _parsed(text or ""))
             functions += [x for x in parsed if isinstance(x, _Function) and x.name == name]
-            for module in _imports(parsed):
-                nodes += _nodes(file.parent / f"{module.replace('.', '/')}.py")
+            if file:
+                nodes += (
+                    x for module in _imports(parsed) for x in _nodes(file.parent / f"{module.replace('.', '/')}.py")
+                )
         return cls(nodes, functions)
 
     def component_names(self) -> set[str]:
@@ -90,8 +92,14 @@ def _file(location: str) -> Path | None:
 
 
 def _nodes(file: Path) -> list[ast.AST]:
-    with contextlib.suppress(OSError, SyntaxError, ValueError):
-        return list(ast.walk(ast.parse(file.read_bytes())))
+    with contextlib.suppress(OSError):
+        return _parsed(file.read_bytes())
+    return []
+
+
+def _parsed(source: str | bytes) -> list[ast.AST]:
+    with contextlib.suppress(SyntaxError, ValueError):
+        return list(ast.walk(ast.parse(source)))
     return []
 
 

@@ -4,7 +4,6 @@ import copy
 import re
 from collections.abc import Iterator
 from dataclasses import MISSING, astuple, dataclass, fields, make_dataclass
-from functools import cache
 from typing import Any, ClassVar
 
 from pawl.components.config.grading import GraderSettings, RewardSpec
@@ -46,13 +45,22 @@ class RewardEntry(Variant):
     def reward(self, timeout: float | None) -> GraderSettings:
         """Return the settings of this reward alone. `timeout` is the list's."""
         own = {name: value for name, value in vars(self).items() if name not in RewardEntry.__dataclass_fields__}
-        seconds = self.timeout or timeout
-        return self.reward_class(**own | ({"timeout": seconds} if seconds else {}))
+        if seconds := self.timeout or timeout:
+            own["timeout"] = seconds
+        return self.reward_class(**own)
 
 
-@cache
+_CLASSES: dict[type[GraderSettings], type[RewardEntry]] = {}
+
+
 def entry_class(reward_class: type[GraderSettings]) -> type[RewardEntry]:
     """Return the class of a list's entries of this reward type."""
+    if reward_class not in _CLASSES:
+        _CLASSES[reward_class] = _new_class(reward_class)
+    return _CLASSES[reward_class]
+
+
+def _new_class(reward_class: type[GraderSettings]) -> type[RewardEntry]:
     keys = [(x.name, x.type, copy.copy(x)) for x in fields(reward_class) if x.name not in _NOT_OF_AN_ENTRY]
     name, namespace = f"{reward_class.__name__}Entry", {"reward_class": reward_class}
     return make_dataclass(name, keys, bases=(RewardEntry,), namespace=namespace, frozen=True, kw_only=True)

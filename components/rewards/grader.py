@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -92,7 +92,7 @@ class Grader(ExitStack):
         self._settings = environments(recipe)
         self._is_mixed = any(x != next(iter(self._settings.values())) for x in self._settings.values())
         with ExitStack() as stack:
-            self._running = [stack.enter_context(start_reward(recipe, x)) for x in distinct_graders(recipe)]
+            self._running = [stack.enter_context(closing(start_reward(recipe, x))) for x in distinct_graders(recipe)]
             self.push(stack.pop_all())
         self.code_digest = combined_code(recipe, [reward.code_digest for reward in self._running])
 

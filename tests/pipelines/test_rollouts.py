@@ -197,3 +197,26 @@ def test_a_mixture_with_several_rewards_trains_forks_and_is_joined_and_scored(to
     with pytest.raises(InputError, match="has changed since step 1"):
         pipelines.rollouts(fork)
     assert list(pipelines.rollouts(fork, steps=3))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("prefect_server", "cluster")
+def test_an_asynchronous_run_with_tools_is_scored_with_its_turns_and_versions(playing, tool_model, tmp_path):
+    code = """
+        def double(x: int) -> int:
+            "Twice x."
+            return 2 * x
+
+        def turns(completions, **kwargs):
+            return [len(messages) for messages in completions]
+
+        def version(completions, trainer_state, **kwargs):
+            return [trainer_state.global_step] * len(completions)
+    """
+    environment = {"tools": ["OWN:double"], "rewards": ["OWN:turns", {"function": "OWN:version", "weight": 0}]}
+    rows = [{"prompt": [{"role": "user", "content": text}]} for text in ("one", "two")]
+    recipe = playing(code, environment, rows, tool_model, max_new_tokens=64, max_age=1)
+    pipelines.train(recipe, "train.steps=3", run_dir=tmp_path / "run")
+    assert_reproduced(scored := pipelines.score(tmp_path / "run"))
+    assert max(x["reward"] for x in scored) >= 3
+    assert any(x["logged"]["version"] != x["step"] - 1 for x in scored)

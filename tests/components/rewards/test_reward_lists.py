@@ -12,7 +12,7 @@ from pawl.components.config.section import as_mapping
 from pawl.components.errors import InputError
 from pawl.components.metrics.sample_scores import score_groups
 from pawl.components.metrics.summary import has_signal
-from pawl.components.preflight.recipe import try_everything
+from pawl.components.preflight.recipe import refuse_broken_code, try_everything
 from pawl.components.recipe.keys import with_added_keys
 from pawl.components.recipe.load import load_recipe
 from pawl.components.recipe.presets import short_mapping
@@ -193,6 +193,18 @@ def test_check_tries_each_reward_and_refuses_only_those_with_a_weight(project):
     assert "the reward two fails on this row: KeyError: 'anser'" in trials.notes[0]
     with pytest.raises(InputError, match="the reward two fails on this row"):
         try_everything(replace(inputs, recipe=load_recipe(project, ["environment.rewards.two.weight=1"])))
+
+
+def test_early_stopping_must_name_a_reward_that_exists(listing, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "3 4", "answer": "7"}])
+
+    def inputs(name):
+        stopping = f"train.early_stopping={{metric: train/rewards/{name}, target: 1}}"
+        return open_inputs(listing(["math"], f"data.train={rows}", "data.validation=null", stopping))
+
+    refuse_broken_code(inputs("math"))
+    with pytest.raises(InputError, match=r"early_stopping\.metric names rewards/maths\. The reward returned math"):
+        refuse_broken_code(inputs("maths"))
 
 
 def test_the_lineage_follows_weights_and_code_but_not_paths(listing, tmp_path):

@@ -1,56 +1,71 @@
-"""Shows the progress of a run in the terminal."""
+"""Shows the progress of a run on standard output."""
 
 import errno
 import os
-import statistics
 import sys
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pawl.cli.output import for_output
-from pawl.components.core.handles import StepFinished
+from pawl.components.core.display import Display
+from pawl.components.core.handles import StepFinished, WarningNote
 
-_BAR_WIDTH = 16
-
-
-class ProgressPrinter:
-    """A run listener that prints each note, and one line for each finished step."""
-
-    def __init__(self) -> None:
-        self._seconds: deque[float] = deque(maxlen=20)
-
-    def __call__(self, event: str | StepFinished) -> None:
-        try:
-            print(for_output(event) if isinstance(event, str) else self._line(event), flush=True)
-        except OSError as error:
-            if error.errno not in (errno.EPIPE, errno.EIO):
-                raise
-            # The reader has gone, which is no reason to end a run. Later output, and the flush at exit, go nowhere.
-            with Path(os.devnull).open("w") as nowhere:
-                os.dup2(nowhere.fileno(), sys.stdout.fileno())
-
-    def _line(self, event: StepFinished) -> str:
-        from pawl.components.metrics.sample_scores import with_display_names
-
-        metrics = {name: value for name, value in with_display_names(event.metrics).items() if value is not None}
-        filled = _BAR_WIDTH * event.step // event.total_steps
-        parts = [f"[{'#' * filled:{_BAR_WIDTH}}] step {event.step:{len(str(event.total_steps))}}/{event.total_steps}"]
-        if event.step:
-            self._seconds.append(metrics["timing/train/total_step_time"])
-            minutes, seconds = divmod(round(statistics.fmean(self._seconds) * (event.total_steps - event.step)), 60)
-            if metric := _first_metric(metrics, "train", "reward", "teacher_gap", "loss"):
-                parts.append(metric)
-            parts += [f"{self._seconds[-1]:5.1f} s", f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left"]
-        if metric := _first_metric(metrics, "validation", "accuracy", "reward", "teacher_gap", "loss"):
-            parts.append(f"validation {metric}")
-        graded, rows = (metrics.get(f"validation/{name}") for name in ("graded_rows", "samples"))
-        if graded not in (None, rows):
-            parts.append(f"on {graded} of {rows} rows")
-        return "  ".join(parts)
+if TYPE_CHECKING:
+    from pawl.cli.terminal import Terminal
 
 
-def _first_metric(metrics: Mapping[str, float], section: str, *names: str) -> str | None:
-    """Format the first of the named metrics that the step has."""
-    found = (f"{name} {metrics[f'{section}/{name}']:.3f}" for name in names if f"{section}/{name}" in metrics)
-    return next(found, None)
+class ProgressPrinter(Display):
+    """A run listener that prints notes and finished steps. A terminal gets a table and bars, and a pipe lines."""
+
+    _terminal: "Terminal | None" = None
+
+    @property
+    def is_live(self) -> bool:
+        return self._terminal is not None
+
+    def open(self, step: int, total_steps: int, has_kl: bool) -> None:
+        super().open(step, total_steps, has_kl)
+        if sys.stdout.isatty():
+            from pawl.cli.terminal import Terminal
+
+            if (terminal := Terminal(self)).can_draw:
+                self._terminal = terminal
+                with _ignoring_lost_reader():
+                    terminal.start()
+
+    def close(self) -> None:
+        super().close()
+        terminal, self._terminal = self._terminal, None
+        if terminal:
+            with _ignoring_lost_reader():
+                terminal.stop()
+
+    def show_note(self, note: str) -> None:
+        with _ignoring_lost_reader():
+            if self._terminal:
+                self._terminal.print(getattr(note, "private", note), "yellow" if isinstance(note, WarningNote) else "")
+            else:
+                print(for_output(note), flush=True)
+
+    def show_step(self, event: StepFinished) -> None:
+        from pawl.cli.step_table import log_line
+
+        with _ignoring_lost_reader():
+            if self._terminal:
+                self._terminal.print_step(event)
+            else:
+                print(log_line(event, self.has_kl, self.seconds_left), flush=True)
+
+
+@contextmanager
+def _ignoring_lost_reader() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EIO):
+            raise
+        # The reader has gone, which is no reason to end a run. Later output, and the flush at exit, go nowhere.
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())

@@ -1,10 +1,16 @@
 """The text that sums up a run, for `pawl status` and at the end of training."""
 
+import shlex
+import shutil
+import sys
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from pawl.cli.output import field_lines, shortened
+
+_LABEL_WIDTH = 14
 
 
 def print_result(run: dict[str, Any]) -> None:
@@ -36,8 +42,16 @@ def _status_fields(run: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "State", f"{run['state']} at step {run['step']} of {run['total_steps']}"
     if run["error"]:
         yield "Error", run["error"]
-    if (reward := run["metrics"].get("train/reward")) is not None:
+    if run["stop_reason"]:
+        yield from _wrapped("Ended early", shortened(run["stop_reason"]))
+    yield from _diagnosis_fields(run["diagnoses"])
+    metrics = run["metrics"]
+    if (reward := metrics.get("train/reward")) is not None:
         yield "Reward", f"{reward:.3f}"
+    elif (gap := metrics.get("train/teacher_gap")) is not None:
+        yield "Teacher gap", f"{gap:.3f}"
+    elif "train/loss" in metrics:
+        yield "Loss", "not finite" if metrics["train/loss"] is None else f"{metrics['train/loss']:.3f}"
     if found := trend(run):
         rows = ", on the {} of {} rows that were graded".format(*found.rows) if found.rows else ""
         for name, values in found.metrics.items():
@@ -45,8 +59,32 @@ def _status_fields(run: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield "Validation", f"{name} {' -> '.join(points)}{rows if name in ('accuracy', 'reward') else ''}"
         if found.changes:
             yield "", f"Other validations are not comparable: the {' and the '.join(found.changes)} changed."
+    if best := run["best"]:
+        yield "Best", f"{best['metric']} {best['value']:.4g} at step {best['step']}"
+        if best["step"] in run["checkpoints"]:
+            yield "", f"pawl export {shlex.quote(run['run_dir'])} best-model --step {best['step']}"
+        elif not best["step"]:
+            yield "", "That is the starting model, which no step has beaten."
     yield "Checkpoints", ", ".join(f"step {step}" for step in run["checkpoints"]) or "none"
     yield "Can fork at", as_ranges(run["fork_steps"])
     if run["parent"]:
         yield "Forked from", f"{run['parent']['run_dir']} at step {run['parent']['step']}"
     yield from ((key.title(), run[key]) for key in ("model", "adapter") if run[key])
+
+
+def _diagnosis_fields(diagnoses: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    from pawl.components.metrics.diagnosis import Diagnosis
+
+    shown = []
+    for found in (Diagnosis(**stored) for stored in diagnoses):
+        yield from _wrapped("Warning", shortened(f"{found.title}: {found.message}", 800))
+        if found.sample and found.sample not in shown:
+            shown.append(found.sample)
+            yield from _wrapped("", found.example)
+
+
+def _wrapped(label: str, text: str) -> Iterator[tuple[str, str]]:
+    """Yield a field of prose, which a terminal gets in lines that fit it."""
+    width = max(shutil.get_terminal_size().columns - _LABEL_WIDTH, 20)
+    for index, line in enumerate(textwrap.wrap(text, width, break_on_hyphens=False) if sys.stdout.isatty() else [text]):
+        yield "" if index else label, line

@@ -20,7 +20,7 @@ STEPS_PER_SUBFLOW = 100
 @run_flow("training-run")
 def training_run(run: RunHandle) -> None:
     context, workers, reporter = Session.of(run)
-    with workers.opened(context, reporter.notify):
+    with reporter.activities.shown(reporter.last_finished_step), workers.opened(context, reporter.notify):
         run_with_recovery(context, workers, reporter, lambda: _attempt(run))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pawl.components.config.lora import exports_model
 from pawl.components.core import files
-from pawl.components.core.handles import Listener, Metrics, Progress, RunHandle, TrainedStep
+from pawl.components.core.handles import Listener, Metrics, Progress, RunHandle, TrainedStep, WarningNote
 from pawl.components.errors import PawlError
 from pawl.components.metrics.summary import Summary
 from pawl.components.models.files import model_digest
@@ -26,6 +26,7 @@ from pawl.tasks.stage import stage
 @stage
 def restore(run: RunHandle) -> Progress:
     """Start the workers, at the beginning or after a failure, and load the newest sound checkpoint if needed."""
+    Session.of(run).reporter.activities.begin("restore")
     return restore_workers(*Session.of(run))
 
 
@@ -71,8 +72,9 @@ def export(run: RunHandle, progress: Progress) -> None:
     """Finish a run: wait for its last checkpoint, and write the model."""
     context, workers, reporter = Session.of(run)
     directory, pools = context.directory, workers.pools
+    reporter.activities.begin("export")
     if reporter.stop_reason:
-        reporter.notify(f"Stopping early, at step {progress.step}: {reporter.stop_reason}.")
+        reporter.notify(WarningNote(f"Stopping early, at step {progress.step}: {reporter.stop_reason}."))
         if context.recipe.rollout.max_age:
             pools.stop_sampling()
     if context.recipe.mode == "train":

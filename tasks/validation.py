@@ -38,6 +38,8 @@ def validate_loss(run: RunHandle, progress: Progress) -> Metrics:
     with reporter.timer.stage("validate", pools.trainer):
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             context.stop.check()
+            if len(rows) > _ROWS_AT_ONCE:
+                reporter.activities.begin("validate", f"{start // _ROWS_AT_ONCE + 1}/{-(-len(rows) // _ROWS_AT_ONCE)}")
             examples = rows.examples(range(start, min(start + _ROWS_AT_ONCE, len(rows))))
             groups = [context.algorithm.prepare(group, context.inputs.model.pad_token_id) for group in examples]
             given = _with_teacher_outputs(context, pools, progress.step, groups) if pools.teachers else groups

@@ -80,4 +80,8 @@ class PrivateNote(str):
         return note
 
 
+class WarningNote(str):
+    """A message that a display should make stand out."""
+
+
 Listener = Callable[[str | StepFinished], None]  # A string is a message for the user.

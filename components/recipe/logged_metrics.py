@@ -63,6 +63,11 @@ def logged_metrics(recipe: Recipe) -> set[str]:
     return {f"{section}/{name}" for section, names in sections.items() for name in " ".join(names).split()}
 
 
+def usual_direction(metric: str) -> bool | None:
+    """Return True if a metric should rise, False if it should fall, and None if that depends on the run."""
+    return False if _LOWER.search(metric) and "/rewards/" not in metric else True if _HIGHER.search(metric) else None
+
+
 def stopping_rule(recipe: Recipe) -> EarlyStoppingSettings | None:
     """Return `train.early_stopping` with its metric and direction filled in, or None if the run does not stop early."""
     rule = recipe.train.early_stopping
@@ -73,7 +78,7 @@ def stopping_rule(recipe: Recipe) -> EarlyStoppingSettings | None:
         names = ("accuracy", "teacher_gap") if recipe.on_policy else ("loss",)
         choices = [f"validation/{name}" for name in names] + ["train/reward", "train/teacher_gap", "train/loss"]
         metric = next(filter(logged_metrics(recipe).__contains__, choices))
-    usual = False if _LOWER.search(metric) and "/rewards/" not in metric else True if _HIGHER.search(metric) else None
+    usual = usual_direction(metric)
     return replace(
         rule, metric=metric, higher_is_better=usual if rule.higher_is_better is None else rule.higher_is_better
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from pawl.components.core.display import Display
 from pawl.components.core.handles import Listener, Metrics, StepFinished
 from pawl.components.errors import CannotLearnError, brief
 from pawl.components.metrics.health import diagnose, longest_window
@@ -13,7 +14,9 @@ from pawl.components.metrics.sample_scores import with_display_names
 from pawl.components.metrics.summary import Summary, prefixed
 from pawl.components.runs.callbacks import Step, Watcher
 from pawl.components.runs.early_stopping import EarlyStopping
+from pawl.infra.driver.activities import Activities
 from pawl.infra.driver.context import RunContext
+from pawl.infra.driver.run_warnings import Warnings
 from pawl.infra.pools.pool import Pool
 from pawl.infra.services.flow_runs import FlowRuns
 from pawl.infra.tracking.base import StepReport
@@ -37,7 +40,9 @@ class Reporter:
         self._context, self._tracker, self.notify, self.push_to_mirror = context, tracker, listener, mirror
         self._watcher = listener if isinstance(listener, Watcher) else Watcher(listener)
         self._asked_to_stop: Step | None = None
-        self.timer = StageTimer()
+        self.activities = Activities(context, shown if isinstance(shown := self._watcher.listener, Display) else None)
+        self.timer = StageTimer(self.activities.begin)
+        self._warnings = Warnings(context, listener)
         self.health = HealthMonitor(context, began)
         self.flow_runs = FlowRuns(context.directory, context.stop)
         self.reload()
@@ -46,6 +51,7 @@ class Reporter:
         """Read the finished steps from the run directory, which a repair may have rolled back."""
         self.last_finished_step = self._context.directory.metrics.last_step()
         self.health.reload()
+        self._warnings.reload()
         self._stopping = EarlyStopping(self._context.recipe, self._context.directory)
         self._store_best()
 
@@ -76,6 +82,7 @@ class Reporter:
         self._tracker.log(StepReport(step, numbers, summary.histograms, summary.examples, self.flow_runs.innermost))
         event = StepFinished(step, self._context.total_steps, metrics)
         self.notify(event)
+        self._warnings.record({"step": step, **metrics})
         self._call_back(Step(self._context.directory, event))
 
     def _call_back(self, step: Step) -> None:
@@ -94,7 +101,8 @@ class Reporter:
 class StageTimer:
     """Records the time and the peak memory of each stage of the current step."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_begin: Callable[[str], None]) -> None:
+        self._on_begin = on_begin
         self.restart()
 
     def restart(self) -> None:
@@ -105,6 +113,7 @@ class StageTimer:
 
     @contextmanager
     def stage(self, name: str, pool: Pool[Any]) -> Iterator[None]:
+        self._on_begin(name)
         if pool is not self._last_read:  # Otherwise the end of the previous stage has just reset this pool's peak.
             pool.take_peak()
         began = time.perf_counter()

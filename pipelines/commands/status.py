@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from pawl.components.metrics.sample_scores import MEASURES, SampleScore, floor_rewards, row_scores, with_display_names
 from pawl.components.records import Row
+from pawl.components.runs.diagnosing import Diagnoser
 from pawl.components.runs.forks import forkable_steps
 from pawl.components.runs.validations import Validations
 from pawl.components.storage.formats import encode_best, encode_parent
@@ -32,6 +33,7 @@ def status(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
         "best": stored.best and encode_best(stored.best),
         "metrics": lines[-1] if lines else {},
         "validation": _validation_points(directory, lines),
+        "diagnoses": [asdict(found) for found in Diagnoser(directory).diagnose(lines)],
         "checkpoints": directory.checkpoints.complete(),
         "fork_steps": forkable_steps(directory),
         "parent": parent and encode_parent(parent),

@@ -67,6 +67,9 @@ def _status_fields(run: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield "", "That is the starting model, which no step has beaten."
     yield "Checkpoints", ", ".join(f"step {step}" for step in run["checkpoints"]) or "none"
     yield "Can fork at", as_ranges(run["fork_steps"])
+    for key, source in run["source_runs"].items():
+        label, use = ("Started from", "") if key == "model.name" else ("Also uses", f", as {key}")
+        yield label, f"{source['run_dir']} at step {source['step']} (run {source['run_id']}){use}"
     if run["parent"]:
         yield "Forked from", f"{run['parent']['run_dir']} at step {run['parent']['step']}"
     yield from ((key.title(), run[key]) for key in ("model", "adapter") if run[key])

@@ -24,6 +24,7 @@ from pawl.components.storage.run_records import (
     ParentRun,
     RewardVersion,
     RunState,
+    SourceRun,
     TeacherOrigin,
     ValidationBasis,
 )
@@ -243,6 +244,7 @@ def encode_lineage(lineage: Lineage) -> Json:
     pins, final = lineage.pins, lineage.final_model
     optional = {
         "teachers": [{"name": x.name, "commit": x.commit, "projection": x.projection} for x in lineage.teachers],
+        "source_runs": {key: encode_source_run(x) for key, x in lineage.source_runs.items()},
         "pins": pins and {"commits": pins.commits, "date": pins.date},
         "parent": lineage.parent and encode_parent(lineage.parent),
         "earlier_recipes": [
@@ -280,6 +282,7 @@ def decode_lineage(stored: Json) -> Lineage:
         settings=stored["settings"],
         model_commit=stored["model_commit"],
         teachers=tuple(TeacherOrigin(x["name"], x["commit"], x["projection"]) for x in teachers),
+        source_runs={key: decode_source_run(x) for key, x in stored.get("source_runs", {}).items()},
         validation_data=stored["validation_data"],
         data_sources=stored["data_sources"],
         rewards=tuple(map(_decode_reward, stored["reward_code"])),
@@ -305,6 +308,14 @@ def encode_reward(x: RewardVersion) -> Json:
 
 def _decode_reward(x: Json) -> RewardVersion:
     return RewardVersion(x["from_step"], x["function"], x["sha256"], x.get("settings"), x.get("maths_version"))
+
+
+def encode_source_run(x: SourceRun) -> Json:
+    return {"run_id": x.run_id, "step": x.step, "run_dir": x.run_dir}
+
+
+def decode_source_run(x: Json) -> SourceRun:
+    return SourceRun(x["run_id"], x["step"], x["run_dir"])
 
 
 def encode_parent(x: ParentRun) -> Json:

@@ -37,6 +37,15 @@ class ParentRun:
 
 
 @dataclass(frozen=True)
+class SourceRun:
+    """The run and the step whose weights another run has as one of its models."""
+
+    run_id: str
+    step: int
+    run_dir: str
+
+
+@dataclass(frozen=True)
 class InheritedRecipe:
     """A recipe that trained some of the steps which a fork inherited, up to `through_step`."""
 
@@ -76,6 +85,7 @@ class Lineage:
     settings: dict[str, Any] = field(default_factory=dict)  # The settings that decide the maths, by dotted key.
     model_commit: str | None = None
     teachers: tuple[TeacherOrigin, ...] = ()
+    source_runs: dict[str, SourceRun] = field(default_factory=dict)  # By the model's key, such as `model.name`.
     validation_data: str | None = None  # The hash of the held-out rows.
     data_sources: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     rewards: tuple[RewardVersion, ...] = ()  # Oldest first.

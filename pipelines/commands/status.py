@@ -12,7 +12,7 @@ from pawl.components.records import Row
 from pawl.components.runs.diagnosing import Diagnoser
 from pawl.components.runs.forks import forkable_steps
 from pawl.components.runs.validations import Validations
-from pawl.components.storage.formats import encode_best, encode_parent
+from pawl.components.storage.formats import encode_best, encode_parent, encode_source_run
 from pawl.components.storage.run_directory import RunDirectory
 
 
@@ -37,6 +37,7 @@ def status(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
         "checkpoints": directory.checkpoints.complete(),
         "fork_steps": forkable_steps(directory),
         "parent": parent and encode_parent(parent),
+        "source_runs": {key: encode_source_run(x) for key, x in directory.read_lineage().source_runs.items()},
         "model": str(model) if is_finished and model.is_dir() else None,
         "adapter": str(adapter) if is_finished and adapter.is_dir() else None,
     }

@@ -1,6 +1,11 @@
 """The tasks that score every validation row once: `validate` for on-policy runs and `validate_loss` for others."""
 
+from collections import Counter
+from collections.abc import Iterator
+
+from pawl.components.algorithms.offline import prepared_groups
 from pawl.components.core.handles import Batch, Metrics, Progress, RunHandle
+from pawl.components.data.dataset import Dataset
 from pawl.components.losses.tally import Tally
 from pawl.components.metrics.summary import prefixed
 from pawl.components.records import Group
@@ -36,19 +41,26 @@ def validate_loss(run: RunHandle, progress: Progress) -> Metrics:
     pools, rows, total, divisor = workers.pools, context.inputs.validation, Tally(), 0.0
     assert rows is not None
     with reporter.timer.stage("validate", pools.trainer):
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            context.stop.check()
-            if len(rows) > _ROWS_AT_ONCE:
-                reporter.activities.begin("validate", f"{start // _ROWS_AT_ONCE + 1}/{-(-len(rows) // _ROWS_AT_ONCE)}")
-            examples = rows.examples(range(start, min(start + _ROWS_AT_ONCE, len(rows))))
-            groups = [context.algorithm.prepare(group, context.inputs.model.pad_token_id) for group in examples]
+        measured = Counter[str]()  # KTO's loss needs its KL over all the rows before it can score any of them.
+        for groups in _in_parts(run, rows) if context.algorithm.needs_mismatches else ():
+            for counts in pools.awake(pools.trainer).call(TrainerWorker.measure_mismatches, groups):
+                measured.update(counts)
+        for groups in _in_parts(run, rows):
             given = _with_teacher_outputs(context, pools, progress.step, groups) if pools.teachers else groups
-            for tally, count in pools.awake(pools.trainer).call(TrainerWorker.evaluate, given):
+            for tally, count in pools.awake(pools.trainer).call(TrainerWorker.evaluate, given, measured):
                 total.add(tally)
                 divisor += count
+    metrics = context.algorithm.held_out_metrics(total, divisor)
     # A run with teachers reports the cross-entropy alone, which is comparable with SFT's and with other students'.
-    loss = total.metrics().get("ce_loss", total.loss / divisor)
-    return prefixed("validation", total.metrics() | {"loss": loss, "samples": len(rows)})
+    return prefixed("validation", metrics | {"loss": metrics.get("ce_loss", metrics["loss"]), "samples": len(rows)})
+
+
+def _in_parts(run: RunHandle, rows: Dataset) -> Iterator[list[Group]]:
+    (context, _, reporter), starts = Session.of(run), range(0, len(rows), _ROWS_AT_ONCE)
+    for number, start in enumerate(starts, 1):
+        context.stop.check()
+        reporter.activities.begin("validate", f"{number}/{len(starts)}" if len(starts) > 1 else "")
+        yield list(prepared_groups(context.algorithm, rows, range(len(rows)), part=slice(start, start + _ROWS_AT_ONCE)))
 
 
 def _with_teacher_outputs(context: RunContext, pools: Pools, step: int, groups: list[Group]) -> Batch:

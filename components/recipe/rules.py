@@ -123,8 +123,14 @@ def _row_setting_conflicts(
         yield f"{dotted} has no effect: every dataset has its own"
     elif name == "prompt_template" and "{prompt}" not in value:
         yield f"{dotted} must contain {{prompt}}"
-    elif name in ("chosen_key", "rejected_key") and recipe.algorithm.spec.row_kind != "pair":
-        yield f"{dotted} is for dpo and reward_model"
+    elif name in ("chosen_key", "rejected_key") and recipe.algorithm.spec.row_kind not in ("pair", "labelled"):
+        yield f"{dotted} is for algorithms that read pairs, such as dpo"
+    elif name == "label_key" and recipe.algorithm.spec.row_kind != "labelled":
+        yield f"{dotted} is for kto"
+    elif name in ("chosen_key", "rejected_key") and any(
+        x.label_key or x.answer_key or recipe.data.label_key or recipe.data.answer_key for x in users
+    ):
+        yield f"{dotted} is for pairs, and cannot be combined with label_key or answer_key"
     elif name == "answer_key" and recipe.algorithm.spec.row_kind == "pair":
         yield f"{dotted} is not for pairs: name their columns with chosen_key and rejected_key"
     elif name == "answer_key" and recipe.on_policy:

@@ -53,7 +53,7 @@ def test_a_mixture_finds_its_files_beside_the_recipe_and_survives_being_stored(t
         ("data.validation=a data.validation_split=0.1", "alternatives"),
         ("data.validation_split=2.5", "whole number"),
         ("data.overlong=truncate", "is for algorithms that sample nothing"),
-        ("data.chosen_key=a", "is for dpo"),
+        ("data.chosen_key=a", "is for algorithms that read pairs"),
         ("algorithm.type=dpo data.answer_key=a", "not for pairs"),
         ("data.train.0.prompt_template=a", "data.train.0.prompt_template must contain"),
         ("data.train=a data.train.system_prompt=a data.system_prompt=b", "data.system_prompt has no effect"),

@@ -158,13 +158,13 @@ def _unflatten(tensors: Tensors) -> dict[str, Tensors]:
 def _encode_grade(x: Grade) -> Json:
     verdict = {"reward": x.reward, "components": x.components, "error": x.error, "timed_out": x.timed_out}
     flags = {"passing": x.transient, "floored": x.floored, "applies": x.applies}
-    return verdict | flags | {"logged": x.logged, "remarks": x.remarks}
+    return verdict | flags | {"logged": x.logged, "remarks": x.remarks} | ({"weights": x.weights} if x.weights else {})
 
 
 def _decode_grade(x: Json) -> Grade:
     verdict = x["reward"], x["components"], x["error"], x["timed_out"]
     flags = x.get("passing", False), x.get("floored", False), x.get("applies", True)
-    return Grade(*verdict, *flags, x.get("logged", {}), x.get("remarks", {}))
+    return Grade(*verdict, *flags, x.get("logged", {}), x.get("remarks", {}), x.get("weights", {}))
 
 
 def encode_episode(x: EpisodeRecord) -> Json:

@@ -11,6 +11,7 @@ from pawl.components.config.algorithms import (
     OnPolicySettings,
     WithTeachers,
 )
+from pawl.components.config.curriculum import CurriculumSettings
 from pawl.components.config.data import DataSettings, EnvironmentSettings
 from pawl.components.config.engine import EngineSettings
 from pawl.components.config.episodes import EndpointSettings, EpisodeLimits
@@ -38,6 +39,9 @@ class RolloutSettings(Section):
     stop_strings: tuple[str, ...] = key((), "Text that ends a completion and stays in it.")
     banned_tokens: tuple[str, ...] = key(
         (), "Tokens, as text, that are never sampled. The trainer's logprobs still include them.", if_absent=()
+    )
+    curriculum: CurriculumSettings | None = key(
+        None, "Draw prompts by their recent pass rate, and set aside solved ones. `{}` switches it on.", if_absent=None
     )
     max_age: int = key(0, "Sample and grade up to this many steps ahead of training. 0 is synchronous.", ge=0)
     in_flight_updates: bool = key(False, "With `max_age`, load new weights during generation, not between batches.")

@@ -95,6 +95,7 @@ def short_mapping(recipe: Recipe) -> dict[str, Any]:
     """Return a mapping with only the keys that differ from their defaults. It loads as the same recipe."""
     datasets = ("train", "train.#", "validation", "validation.#")  # `#` stands for any index in a list.
     preset = _DEFAULT_TYPES | _defaults_for(as_mapping(recipe)) | {f"data.{x}.environment.type": None for x in datasets}
+    preset |= {f"{x}environment.rewards.#.type": "python" for x in ("", *(f"data.{x}." for x in datasets))}
 
     def shorten(value: Any, prefix: str) -> Any:
         if isinstance(value, tuple):

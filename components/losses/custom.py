@@ -1,17 +1,14 @@
 """Loading and calling a user's custom advantage function and loss."""
 
 import inspect
-import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from pawl.components.config.derived import custom_functions
 from pawl.components.config.schema import Recipe
-from pawl.components.core.files import hash_file
-from pawl.components.core.user_code import load_function, module_name
+from pawl.components.core.user_code import load_function, module_name, own_digest
 from pawl.components.errors import InputError, PawlError, brief
 
 _loaded: dict[str, Callable[..., Any]] = {}  # Cached, so that editing the file cannot change a running process.
@@ -31,8 +28,7 @@ def load_custom_functions(recipe: Recipe) -> dict[str, str]:
             inspect.signature(function).bind(*parameters)
         except TypeError:
             raise InputError(f"{where}: it must take ({', '.join(parameters)})") from None
-        file = Path(str(sys.modules[module_name(reference, role)].__file__))
-        hashes[f"{role} code"] = f"{reference.rpartition(':')[2]}:{hash_file(file)}"
+        hashes[f"{role} code"] = f"{reference.rpartition(':')[2]}:{own_digest(module_name(reference, role))}"
     return hashes
 
 

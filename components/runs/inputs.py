@@ -102,11 +102,14 @@ class Inputs:
         return notes
 
 
-def open_inputs(recipe: Recipe, read_repository: RepositoryReader | None = None) -> Inputs:
-    """Open a recipe's inputs under the current pins. Cheap checks come first, so a typo is reported at once."""
+def open_inputs(recipe: Recipe, read_repository: RepositoryReader | None = None, loads_code: bool = True) -> Inputs:
+    """Open a recipe's inputs under the current pins. Cheap checks come first, so a typo is reported at once.
+
+    Without `loads_code`, rewards, episodes and losses are left unopened, and the inputs have no hashes of them.
+    """
     with pinned(NO_PINS):
         train = open_tables(recipe.data, "train", read_repository)
-        return _open(recipe, train | open_tables(recipe.data, "validation", read_repository))
+        return _open(recipe, train | open_tables(recipe.data, "validation", read_repository), loads_code)
 
 
 def open_held_out(recipe: Recipe, read_repository: RepositoryReader | None = None) -> Inputs:
@@ -121,9 +124,9 @@ def open_held_out(recipe: Recipe, read_repository: RepositoryReader | None = Non
         return _open(replace(recipe, data=replace(recipe.data, train=recipe.data.validation)), tables | stand_ins)
 
 
-def _open(recipe: Recipe, tables: Tables) -> Inputs:
-    reward_code = identity.reward_code(recipe, tables) if recipe.on_policy else None
-    code = episode_code(recipe)
+def _open(recipe: Recipe, tables: Tables, loads_code: bool = True) -> Inputs:
+    reward_code = identity.reward_code(recipe, tables) if recipe.on_policy and loads_code else None
+    code = episode_code(recipe) if loads_code else None
     needs_tower = needs_unstated_tower(recipe, find_model(recipe.model, with_weights=True).folder, tables.values())
     ignores_images = needs_tower and rows_digest(recipe.data, tables, "train") == current_pins().text_only_rows
     if needs_tower and not ignores_images:
@@ -147,7 +150,7 @@ def _open(recipe: Recipe, tables: Tables) -> Inputs:
         problem = f"it gives id {highest}, but the model has only {model.vocab_size} tokens"
         raise InputError(problem, key="model.tokenizer")
     require_call_format(recipe, train.renderer)
-    algorithm = open_algorithm_inputs(recipe, model, tokenizer)
+    algorithm = open_algorithm_inputs(recipe, model, tokenizer, loads_code)
     return Inputs(recipe, model, train, validation, reward_code, algorithm, code, current_pins(), ignores_images)
 
 

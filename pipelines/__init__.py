@@ -26,6 +26,7 @@ __all__ = [
     "pipeline",
     "report",
     "rerun",
+    "rollouts",
     "score",
     "serve",
     "show_projection",
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from pawl.pipelines.commands.pipeline import pipeline
     from pawl.pipelines.commands.projection import build_projection, show_projection
     from pawl.pipelines.commands.report import report
+    from pawl.pipelines.commands.rollouts import rollouts
     from pawl.pipelines.commands.score import score
     from pawl.pipelines.commands.serve import serve
     from pawl.pipelines.commands.status import status

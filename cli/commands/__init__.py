@@ -4,7 +4,7 @@ from importlib import import_module
 
 for _module in (
     *("train", "pipeline", "sweep", "check", "score", "serve"),
-    *("status", "report", "evaluate", "chat", "export", "verify"),
+    *("status", "rollouts", "report", "evaluate", "chat", "export", "verify"),
     *("setup", "projection", "cluster"),
 ):
     import_module(f"{__name__}.{_module}")

@@ -70,8 +70,7 @@ class Journal:
         for entry in self.entries(step):
             try:
                 if done := self.result(entry):
-                    for group_id in done.group_ids:
-                        self._read(entry, group_id, with_teacher_outputs=True)
+                    self.require_intact(entry, done)
                     intact.add(entry)
                     needs[self.folder / entry] = set(done.needs)
             except DamagedError as error:
@@ -84,6 +83,11 @@ class Journal:
         for path, needed in needs.items():
             if needed - intact:
                 yield path, f"{self.folder / min(needed - intact)} is missing or damaged"
+
+    def require_intact(self, entry: str, done: FinishedEntry) -> None:
+        """Raise `DamagedError` if a file of a finished entry is missing or does not match its hash."""
+        for group_id in done.group_ids:
+            self._read(entry, group_id, with_teacher_outputs=True)
 
     def write_group(self, entry: str, group: Group) -> None:
         self._write(entry, group.id, *formats.encode_group(group))

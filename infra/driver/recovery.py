@@ -30,7 +30,8 @@ def run_with_recovery(context: RunContext, workers: Workers, reporter: Reporter,
                 workers.pools.stop_sampling()
                 if context.recipe.mode == "train":
                     _save_before_stopping(workers, reporter)
-                context.stop.check()
+                if not isinstance(error, CannotLearnError):  # That verdict is given once, so no stop may hide it.
+                    context.stop.check()
                 raise
             cause = _handle_failure(workers.pools, error)
             if cause is None:

@@ -18,6 +18,7 @@ class Stop:
 
     def __init__(self) -> None:
         self.reason: str | None = None
+        self.was_signalled = False
         self._is_urgent = False
         self._may_interrupt = False
 
@@ -52,8 +53,8 @@ class Stop:
         def on_signal(number: int, _: object) -> None:
             if self._is_urgent:
                 raise KeyboardInterrupt
-            self._is_urgent = bool(signals_seen)
-            signals_seen.append(number)
+            self._is_urgent = self.was_signalled
+            self.was_signalled = True
             self.request(f"it got {signal.Signals(number).name}")
 
         def call() -> None:
@@ -62,7 +63,6 @@ class Stop:
             except BaseException as error:
                 outcome.set_exception(error)
 
-        signals_seen: list[int] = []
         outcome: Future[Result] = Future()
         thread = threading.Thread(target=contextvars.copy_context().run, args=[call], name="pawl-flow", daemon=True)
         with handling_signals(on_signal):

@@ -5,12 +5,13 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pawl.components.config.schema import Recipe
 from pawl.components.core.handles import Listener, RunHandle
 from pawl.components.core.paths import format_suffix, is_hub_id, is_pattern
 from pawl.components.core.pins import Pins, pinned
-from pawl.components.errors import PawlError, RunStoppedError, brief, is_disk_full
+from pawl.components.errors import CannotLearnError, PawlError, RunStoppedError, brief, is_disk_full
 from pawl.components.preflight.recipe import refuse_broken_code
 from pawl.components.runs.early_stopping import finished_note
 from pawl.components.runs.inputs import Inputs
@@ -29,6 +30,10 @@ from pawl.infra.workers.gym import check_gym
 from pawl.pipelines.commands.check import checked_inputs
 from pawl.pipelines.commands.ui import prefect_note
 
+if TYPE_CHECKING:
+    from pawl.infra.driver.context import RunContext
+
+Adapt = Callable[["RunContext"], "RunContext"]
 _DISK_FULL = "The disk is full. All finished work is kept: free some space and run the same command."
 
 
@@ -40,13 +45,16 @@ def launch(
     pins: Pins,
     origin: RecipeOrigin | None = None,
     trial_of: int | None = None,
+    adapt: Adapt = lambda context: context,
+    began: float | None = None,
 ) -> RunDirectory:
     """Start or continue a run in the directory that `choose_directory` returns, and wait until it has finished.
 
     `pins` are the stored pins of the run or its parent, if they are known beforehand. With `trial_of`, the run is a
-    trial for `pawl verify`: it ends at that step and reports to no tracker.
+    trial for `pawl verify`: it ends at that step and reports to no tracker. A sweep uses `adapt` to give the run its
+    journal and stop signal, and `began` to count `checkpoint.must_save_by` from its own `time.monotonic()`.
     """
-    began = time.monotonic()
+    began = began or time.monotonic()
     try:
         with handling_signals(), kept_services(starts_fork_server=not _names_absent_files(recipe)) as services:
             with pinned(pins):
@@ -75,7 +83,7 @@ def launch(
                     if directory.is_finished():
                         listener(finished_note(directory))
                     else:
-                        _run(inputs, directory, services, listener, push, began, tracked=not trial_of)
+                        _run(inputs, directory, services, listener, push, began, adapt, tracked=not trial_of)
                     if not trial_of and not directory.read_state().published:
                         _publish(recipe, directory, listener)
     except KeyboardInterrupt:
@@ -101,6 +109,7 @@ def _run(
     listener: Listener,
     mirror: Callable[[], None],
     began: float,
+    adapt: Adapt,
     tracked: bool,
 ) -> None:
     from pawl.infra.driver.context import RunContext
@@ -117,7 +126,7 @@ def _run(
             stack.enter_context(handling_signals())  # Ray has just replaced the signal handlers.
             listener(prefect_note(stack.enter_context(reporting_to(services.prefect)), services.prefect))
             sinks = build_sinks(inputs.recipe, directory, artifacts=True) if tracked else ()
-            tracker, context = stack.enter_context(Tracker(sinks, listener)), RunContext.load(inputs, directory)
+            tracker, context = stack.enter_context(Tracker(sinks, listener)), adapt(RunContext.load(inputs, directory))
             reporter = Reporter(context, tracker, listener, mirror, began)
             run = stack.enter_context(Session(context, Workers(), reporter).registered())
             context.stop.run(lambda: _call_flow(run))
@@ -147,7 +156,7 @@ def _call_flow(run: RunHandle) -> None:
             if context.directory.is_finished():
                 return
             reporter.flow_runs.notice_cancel(error)
-            if not is_disk_full(error):
+            if not (is_disk_full(error) or isinstance(error, CannotLearnError)):
                 context.stop.check()
             if not tries_left or not is_outage(error):
                 raise

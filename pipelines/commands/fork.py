@@ -12,6 +12,7 @@ from pawl.components.core.handles import STAGES, Listener, Stage
 from pawl.components.core.pins import Pins
 from pawl.components.errors import InputError
 from pawl.components.recipe.load import load_recipe
+from pawl.components.recipe.overrides import Override, override_texts
 from pawl.components.recipe.presets import without_preset
 from pawl.components.runs.callbacks import Callback
 from pawl.components.runs.forks import create_fork, require_forkable
@@ -27,7 +28,7 @@ from pawl.pipelines.launch.watching import watching
 
 def fork(
     parent_dir: str | os.PathLike[str],
-    *overrides: str,
+    *overrides: Override,
     at_step: int | None = None,
     from_stage: Stage | None = None,
     run_dir: str | os.PathLike[str] | None = None,
@@ -40,13 +41,14 @@ def fork(
     """
     parent = RunDirectory(Path(os.path.normpath(Path(parent_dir).absolute())))
     _check_stage(from_stage)
-    default = parent.path.with_name(f"{parent.path.name}-at-{at_step}-{files.digest_of(overrides, from_stage)[:6]}")
+    texts = override_texts(overrides)
+    default = parent.path.with_name(f"{parent.path.name}-at-{at_step}-{files.digest_of(texts, from_stage)[:6]}")
     path = Path(run_dir).absolute() if run_dir else default
     origin = RunDirectory(path).read_lineage().parent
     if origin and (origin.run_dir, origin.step, origin.from_stage) == (str(parent.path), at_step, from_stage):
-        return _continue(RunDirectory(path), overrides, listener, callback)  # Its parent may have moved, or be gone.
+        return _continue(RunDirectory(path), texts, listener, callback)  # Its parent may have moved, or be gone.
     step = require_forkable(RunDirectory.existing(parent.path), at_step)
-    recipe = forked_recipe(stored_recipe(parent), overrides)
+    recipe = forked_recipe(stored_recipe(parent), texts)
     create = partial(create_fork, parent, step, path=path, from_stage=from_stage)
     return _train(recipe, create, stored_pins(parent), listener, callback)
 
@@ -55,7 +57,7 @@ def rerun(
     run_dir: str | os.PathLike[str],
     step: int,
     stage: Stage,
-    *overrides: str,
+    *overrides: Override,
     fork_dir: str | os.PathLike[str] | None = None,
     request: str | None = None,
     listener: Listener | None = None,
@@ -108,7 +110,7 @@ def forked_recipe(stored: dict[str, Any], overrides: Sequence[str]) -> Recipe:
 
 
 def _continue(
-    directory: RunDirectory, overrides: Sequence[str], listener: Listener | None, callback: Callback | None
+    directory: RunDirectory, overrides: Sequence[Override], listener: Listener | None, callback: Callback | None
 ) -> dict[str, Any]:
     recipe = load_recipe(stored_recipe(directory), overrides)
     return _train(recipe, lambda _: directory, stored_pins(directory), listener, callback)

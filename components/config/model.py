@@ -10,7 +10,9 @@ from pawl.components.config.section import CONTENT, FREE, NEVER, STATE, Section,
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(Section):
-    name: str = key(MISSING, "A Hugging Face Hub id or a folder.", resume=CONTENT, path=True, min_length=1)
+    name: str = key(
+        MISSING, "A Hub id, a model's folder, a run or a checkpoint.", resume=CONTENT, path=True, min_length=1
+    )
     revision: str | None = key(None, "The Hub branch, tag or commit.", resume=CONTENT)
     tokenizer: str | None = key(None, "Another tokenizer's Hub id or folder.", resume=CONTENT, path=True)
     chat_template: str | None = key(

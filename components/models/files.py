@@ -24,6 +24,7 @@ from pawl.components.models.adapter_files import require_its_tokens
 from pawl.components.models.edited_folders import with_overrides, with_vocabulary
 from pawl.components.models.families import family_of, model_types_with
 from pawl.components.models.hub import download
+from pawl.components.models.snapshots import find_snapshot
 from pawl.components.models.towers import reads_images
 from pawl.components.models.weight_files import read_mapping, require_readable_weights, weight_files
 
@@ -74,10 +75,10 @@ class ModelInfo:
 
 
 def find_files(name: str, revision: str | None, key: str, with_weights: bool) -> ModelFiles:
-    """Find a folder, or fetch a Hub model. `key` is the recipe key that names it."""
+    """Find a folder or the weights of a run, or fetch a Hub model. `key` is the recipe key that names it."""
     if copy := relocated(hub_name(name, revision)):
         return ModelFiles(name, copy, revision, with_weights)
-    path = Path(name).expanduser()
+    path = find_snapshot(name, key) or Path(name).expanduser()
     if path.is_dir():
         return ModelFiles(name, path.absolute(), None, with_weights)
     if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:

@@ -19,6 +19,7 @@ from pawl.components.recipe.keys import walk
 from pawl.components.recipe.resume_rules import fixed_keys_of, fixed_settings, resume_rule
 from pawl.components.rewards.identity import reward_name
 from pawl.components.runs.inputs import Inputs
+from pawl.components.runs.source_runs import source_runs
 from pawl.components.storage.formats import encode_reward
 from pawl.components.storage.run_records import Lineage, RewardVersion, TeacherOrigin
 
@@ -35,6 +36,7 @@ def describe_lineage(inputs: Inputs) -> Lineage:
         settings=fixed_settings(recipe) | {"environment.on_error": recipe.environment.on_error},
         model_commit=inputs.model.files.commit,
         teachers=tuple(TeacherOrigin(x.name, info.model.files.commit, x.projection) for x, info in teachers),
+        source_runs=source_runs(recipe, inputs.pins),
         validation_data=_digest_with_images(inputs.validation) if inputs.validation else None,
         data_sources={role: dataset.origins() for role, dataset in datasets.items() if dataset},
         rewards=(describe_reward(inputs),),
@@ -88,8 +90,15 @@ def fingerprint(inputs: Inputs) -> str:
     recipe, reward = inputs.recipe, replace(describe_reward(inputs), maths_version=None)
     if not any(source.environment for source in recipe.data.sources().values()):
         reward = replace(reward, settings=None)  # The fixed settings already hold the recipe's only environment.
-    layout = recipe.train, recipe.resources, recipe.rollout.engine
+    layout: tuple[object, ...] = recipe.train, recipe.resources, recipe.rollout.engine
+    if recipe.train.early_stopping:  # The validations then decide at which step the run ends.
+        layout += (held_out_digest(inputs),)
     return digest_of(_input_hashes(inputs), fixed_settings(recipe), [encode_reward(reward)], layout)[:12]
+
+
+def held_out_digest(inputs: Inputs) -> str:
+    """Return a hash of the held-out rows and of the settings with which they are scored."""
+    return digest_of(inputs.validation and _digest_with_images(inputs.validation), inputs.recipe.validation)
 
 
 def _version(package: str) -> str | None:

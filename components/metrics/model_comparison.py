@@ -1,5 +1,6 @@
 """Comparing models on the same held-out rows: the metrics of `pawl eval`, and whether a new model is better."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -108,6 +109,30 @@ class Verdict:
     p_value: float
     failed_rows: int  # The number of rows with a failed grading for either model.
     first_error: str | None
+
+    @property
+    def lead(self) -> float:
+        """How much better the candidate's score is. Rewards should rise, and losses fall."""
+        difference = (self.candidate or 0.0) - (self.current or 0.0)
+        return difference if self.measure in MEASURES else -difference
+
+
+def judge_results(candidate: Results, current: Results) -> Verdict:
+    """Compare two models by their graded samples or, if they have none, by each row's loss or gap to the teacher."""
+    if not candidate.by_row:
+        return judge(candidate.sample_scores, current.sample_scores)
+    ((name, ours),) = candidate.by_row.items()
+    theirs = current.by_row[name]
+    rows = [row for row in sorted(ours.keys() & theirs.keys()) if math.isfinite(theirs[row])]
+    if not rows:
+        return Verdict("undecided", name, None, None, 0, 1.0, 0, None)
+    gains = [theirs[row] - ours[row] for row in rows]
+    if not all(map(math.isfinite, gains)):  # The candidate has diverged.
+        return Verdict("not better", name, None, None, 0, 1.0, 0, None)
+    p_value = permutation_p_value(gains)
+    means = fmean(ours[row] for row in rows), fmean(theirs[row] for row in rows)
+    is_better = sum(gains) > 0 and p_value < SIGNIFICANCE
+    return Verdict("better" if is_better else "not better", name, *means, len(rows), p_value, 0, None)
 
 
 def judge(candidate: Sequence[SampleScore], current: Sequence[SampleScore]) -> Verdict:

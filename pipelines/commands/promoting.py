@@ -7,10 +7,12 @@ from pathlib import Path
 
 from pawl.components.config.derived import has_rewards
 from pawl.components.config.lora import exports_model
+from pawl.components.config.model import ModelSettings
 from pawl.components.config.schema import Recipe
 from pawl.components.core import files
-from pawl.components.errors import InputError
-from pawl.components.metrics.model_comparison import Verdict, judge
+from pawl.components.errors import InputError, PawlError
+from pawl.components.metrics.model_comparison import Verdict, judge_results
+from pawl.components.models.files import find_files, load_tokenizer
 from pawl.components.recipe.resume_rules import fixed_settings
 from pawl.components.runs.inputs import training_rows_digest
 from pawl.components.storage.run_directory import RunDirectory
@@ -27,7 +29,7 @@ class Comparison:
     def describe(self, run_dir: Path) -> str:
         """Return a message for the flow run's state."""
         verdict, current = self.verdict, f"version {self.current_version}" if self.current_version else "the base model"
-        sentences = [f"No held-out row was graded for both {run_dir} and {current}."]
+        sentences = [f"No held-out row has a score for both {run_dir} and {current}."]
         if verdict.rows:
             sentences = [
                 f"{run_dir} has {verdict.measure} {verdict.candidate:.4g}, and {current} {verdict.current:.4g}, "
@@ -37,16 +39,14 @@ class Comparison:
             sentences.append(f"Grading failed on {verdict.failed_rows} rows. The first: {verdict.first_error}")
         if verdict.outcome == "undecided":
             sentences.insert(0, "Failed gradings leave it open, so the next run compares them again.")
-        elif verdict.outcome == "not better" and (verdict.candidate or 0) > (verdict.current or 0):
+        elif verdict.outcome == "not better" and verdict.lead > 0:
             sentences.append("The lead is within the noise.")
         return " ".join(sentences)
 
 
 def require_promotable(recipe: Recipe) -> None:
-    if not has_rewards(recipe, "validation"):
-        raise InputError(
-            f"Retraining compares models by their reward, and this {recipe.algorithm.type} recipe has none."
-        )
+    if recipe.on_policy and not recipe.teachers and not has_rewards(recipe, "validation"):
+        raise InputError(f"Retraining compares models by reward, and this {recipe.algorithm.type} recipe has none.")
     if not exports_model(recipe.model.lora):
         raise InputError("Retraining compares and registers whole models", key="model.lora.export_merged")
     if not recipe.data.has_validation or recipe.mode != "train" or not recipe.logging.register:
@@ -78,10 +78,24 @@ def compare(recipe: str, overrides: Sequence[str], run_dir: Path) -> Comparison:
     from pawl.infra.tracking.registry import download_champion
 
     RunDirectory(run_dir).update_state(comparison={})
+    resolved, model = resolve_recipe(recipe, overrides), RunDirectory(run_dir).model_folder
     with tempfile.TemporaryDirectory() as scratch:
-        version, folder = download_champion(resolve_recipe(recipe, overrides), scratch) or (None, None)
-        candidate, current = score_models(recipe, overrides, [RunDirectory(run_dir).model_folder, folder or BASE])
-    return Comparison(judge(candidate.sample_scores, current.sample_scores), version)
+        version, folder = download_champion(resolved, scratch) or (None, None)
+        if folder and not (resolved.on_policy and has_rewards(resolved, "validation")):
+            _require_same_tokens(resolved, model, Path(folder), f"version {version}")
+        candidate, current = score_models(recipe, overrides, [model, folder or BASE])
+    return Comparison(judge_results(candidate, current), version)
+
+
+def _require_same_tokens(recipe: Recipe, candidate: Path, champion: Path, label: str) -> None:
+    """Refuse to compare losses that are means over different tokens."""
+    settings = ModelSettings(name=recipe.model.name, trust_remote_code=recipe.model.trust_remote_code)
+    ours, theirs = (load_tokenizer(find_files(str(x), None, "model", False), settings) for x in (candidate, champion))
+    if ours.get_vocab() != theirs.get_vocab():
+        raise PawlError(
+            f"The champion, {label}, has another tokenizer than {candidate}, so their losses do not compare. "
+            "Remove its alias in MLflow to compare with the base model, or choose another logging.model_name."
+        )
 
 
 def decide(recipe: Recipe, run_dir: Path, comparison: Comparison) -> None:

@@ -14,7 +14,10 @@ from pawl.components.core.handles import Listener, Stage, StepFinished
 from pawl.components.errors import RunStoppedError
 from pawl.pipelines import kubernetes
 from pawl.pipelines.commands import promoting
+from pawl.pipelines.commands.pipeline import checked_directory
 from pawl.pipelines.launch.recipe_source import resolve_recipe
+from pawl.pipelines.staged.loading import load_pipeline
+from pawl.pipelines.staged.running import PipelineRun
 from pawl.tasks.stage import stage as task
 
 
@@ -29,6 +32,26 @@ def train(recipe: str, overrides: list[str] | None = None, run_dir: str | None =
     """
     folder = run_dir or _flow_run_folder(Path("runs"), Path(recipe).stem)
     return _outcome(lambda log: pipelines.train(recipe, *overrides or (), run_dir=folder, listener=log))
+
+
+@flow(name="pipeline", persist_result=False)
+def pipeline(file: str, overrides: list[str] | None = None, run_dir: str | None = None) -> State:
+    """Run the stages of a pipeline whose inputs have changed.
+
+    Args:
+        file: A YAML file with stages, or a shipped pipeline.
+        overrides: Overrides for all stages or for one, such as seed=1 or sft.train.steps=20.
+        run_dir: The folder for all stages' results. Default: runs/ and the file's name.
+    """
+    loaded = load_pipeline(file, overrides or ())
+    attempt = PipelineRun(loaded, list(loaded.stages), {}, checked_directory(loaded, run_dir), _log_notes())
+    try:
+        result = attempt.run()
+    except RunStoppedError as error:
+        return Cancelled(message=str(error))
+    if ran := [name for name, stage in result["stages"].items() if not stage["reused"]]:
+        return Completed(message=f"Ran {', '.join(ran)} in {result['run_dir']}.")
+    return Completed(name="Unchanged", message=f"{result['run_dir']} has the results of these inputs already.")
 
 
 @flow(name="rerun", persist_result=False)
@@ -103,16 +126,21 @@ def _flow_run_folder(parent: Path, stem: str) -> Path:
     return parent / f"{re.sub('[{}]', '', stem)}-{str(flow_run.id)[-8:]}"
 
 
-def _outcome(work: Callable[[Listener], dict[str, Any]]) -> State:
-    """Call `work` with a listener that logs its notes to Prefect, and return the flow's final state."""
+def _log_notes() -> Listener:
+    """Return a listener that logs its notes to the current flow run."""
     logger = get_run_logger()
 
     def log(event: str | StepFinished) -> None:
         if isinstance(event, str):
             logger.info("%s", event)
 
+    return log
+
+
+def _outcome(work: Callable[[Listener], dict[str, Any]]) -> State:
+    """Call `work` with a listener that logs its notes to Prefect, and return the flow's final state."""
     try:
-        run = work(log)
+        run = work(_log_notes())
     except RunStoppedError as error:
         return Cancelled(message=str(error))
     return Completed(message=f"{run['run_dir']} is finished at step {run['step']}.")

@@ -23,17 +23,20 @@ def check(
     layout_only: Annotated[bool, flag("--layout-only", "Estimate memory from the model's config alone.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Validate a recipe and its data without starting a run."""
+    """Validate a recipe and its data, or all stages of a pipeline, without starting a run."""
     if recipe_only and layout_only:
         context.fail("--recipe-only and --layout-only cannot be used together.")
     result = pipelines.check(recipe, *overrides, recipe_only=recipe_only, layout_only=layout_only)
-    is_doubtful = any(trial["error"] for trial in result.get("rewards", ()))
+    checked = result.get("stages", {"": result}).values()
+    is_doubtful = any(trial["error"] for each in checked for trial in each.get("rewards", ()))
     verdict = "has sound settings and rows, but its reward gave no grade: see above" if is_doubtful else "is valid"
     print_report(result, as_json, lambda: [*check_lines(result), f"{recipe} {verdict}."])
 
 
 def check_lines(result: dict[str, Any]) -> Iterator[str]:
     """Describe the result of `pipelines.check`, which holds only the parts that were checked."""
+    for name, stage in result.get("stages", {}).items():
+        yield from _stage_lines(name, stage)
     if "nemo_rl" in result:
         yield from _translation_lines(result["nemo_rl"])
     if "layout" in result:
@@ -45,6 +48,20 @@ def check_lines(result: dict[str, Any]) -> Iterator[str]:
     if "data" in result:
         yield from _example_lines(result["data"])
         yield from map(printable, result["notes"])
+
+
+def _stage_lines(name: str, stage: dict[str, Any]) -> Iterator[str]:
+    if scored := stage["evaluate"]:
+        rows = f" on {stage['rows']} rows" if "rows" in stage else ""
+        yield f"Stage {name} evaluates {' against '.join(scored.values())}{rows}."
+        yield from field_lines(_reward_fields(stage.get("rewards", [])))
+        yield from map(printable, stage.get("notes", ()))
+    else:
+        yield f"Stage {name} runs {stage['recipe']['algorithm']['type']} from {stage['recipe']['model']['name']}."
+        yield from check_lines(stage)
+    if stage["needs"] and stage.keys() & {"layout", "rows"}:
+        yield f"For this check, the base model stood in for the weights of {' and '.join(stage['needs'])}."
+    yield ""
 
 
 def _translation_lines(report: dict[str, Any]) -> Iterator[str]:

@@ -13,11 +13,11 @@ from pawl.cli.progress import ProgressPrinter
 
 @command("pawl serve recipe.yaml --cron '0 2 * * *'", TRAINING)
 def serve(
-    words: Annotated[list[str], argument("RECIPE", f"{RECIPE_HELP} A key=value override applies to every recipe.")],
-    cron: Annotated[str | None, option("CRON", "When to look for new data and retrain, in UTC.")] = None,
+    words: Annotated[list[str], argument("RECIPE", f"{RECIPE_HELP} Or a pipeline. A key=value applies to all.")],
+    cron: Annotated[str | None, option("CRON", "When to look for new inputs and train again, in UTC.")] = None,
     infra: Annotated[str | None, option("FILE", "Also serve deployments that launch on Kubernetes.")] = None,
 ) -> None:
-    """Serve recipes as Prefect deployments to start, retry and schedule."""
+    """Serve recipes and pipelines as Prefect deployments to start, retry and schedule."""
     overrides = [word for word in words if "=" in word and not Path(word).is_file()]
     recipes = [word for word in words if word not in overrides]
     with until_interrupted():

@@ -12,13 +12,14 @@ from pawl.cli.parameters import Json, Overrides, argument, flag, option
 from pawl.cli.progress import ProgressPrinter
 from pawl.components.errors import PawlError
 
+_TEMPLATE_HELP = "pipeline runs SFT, DPO and GRPO in turn, and xtoken distils across tokenizers."
 engine = group("engine", "Manage the environments of inference engines such as vLLM and SGLang.", SETUP)
 
 
 @command("pawl init my-project", SETUP)
 def init(
     directory: Annotated[str, argument("DIR", "The project's folder.")] = ".",
-    template: Annotated[Literal["grpo", "xtoken"], Option(help="xtoken distils across tokenizers.")] = "grpo",
+    template: Annotated[Literal["grpo", "pipeline", "xtoken"], Option(help=_TEMPLATE_HELP)] = "grpo",
 ) -> None:
     """Create a project with a recipe, a reward and a DVC pipeline."""
     print(f"Made {', '.join(pipelines.init(directory, template))} in {Path(directory).absolute()}.")
@@ -27,7 +28,7 @@ def init(
 
 @command("pawl recipes", SETUP)
 def recipes(as_json: Json = False) -> None:
-    """List the shipped recipes, their hardware, and how each has been run."""
+    """List the shipped recipes and pipelines, their hardware, and how each has been run."""
     found = pipelines.list_recipes()
     print_report(found, as_json, lambda: table_lines(found, ("name", "algorithm", "model", "hardware", "run")))
 

@@ -24,6 +24,7 @@ from pawl.components.models.files import ModelFiles, find_files, find_model, loa
 from pawl.components.preflight.episodes import first_prompt_stats
 from pawl.components.preflight.recipe import Trials, try_everything
 from pawl.components.preflight.rewards import Trial
+from pawl.components.recipe.overrides import Override
 from pawl.components.records import Role
 from pawl.components.runs.algorithm_inputs import learners
 from pawl.components.runs.inputs import Inputs, open_inputs
@@ -34,19 +35,30 @@ from pawl.infra.pools.sizing import describe_layout, planned_dtype
 from pawl.infra.process.environment import prepare_environment, runs_here
 from pawl.infra.remote.dvc_data import read_repository
 from pawl.infra.workers.gym import check_gym
+from pawl.pipelines.launch.pipeline_source import is_pipeline
 from pawl.pipelines.launch.recipe_source import Looking, RecipeSource, resolve
+from pawl.pipelines.staged.loading import load_pipeline
 
 # The optional package that each of these keys needs.
 _PACKAGES = {"logging.tensorboard": "tensorboard", "logging.wandb": "wandb", "checkpoint.mirror": "boto3"}
 
 
 def check(
-    recipe: RecipeSource, *overrides: str, recipe_only: bool = False, layout_only: bool = False
+    recipe: RecipeSource, *overrides: Override, recipe_only: bool = False, layout_only: bool = False
 ) -> dict[str, Any]:
     """Return the resolved recipe with statistics on its data, rewards and memory. Raise `InputError` on any problem.
 
-    `recipe_only` opens no model or data, and `layout_only` only the models' configs. Neither inspects this machine.
+    For a pipeline, return the same for each of its `stages`. `recipe_only` opens no model or data, and `layout_only`
+    only the models' configs. Neither inspects this machine.
     """
+    if is_pipeline(recipe):
+        from pawl.pipelines.staged.checking import outline, survey  # That module builds on this one.
+
+        loaded = load_pipeline(recipe, overrides)
+        prepare_environment()
+        if recipe_only or layout_only:
+            return {"stages": outline(loaded, with_layout=not recipe_only)}
+        return {"stages": survey(loaded, list(loaded.stages), None, {}).reports}
     looking_at: Looking = "nothing" if recipe_only else "model" if layout_only else "machine"
     resolved, translation = resolve(recipe, overrides, looking_at)
     result: dict[str, Any] = {"recipe": as_mapping(resolved)}
@@ -54,27 +66,44 @@ def check(
         result["nemo_rl"] = translation.report()
     prepare_environment()
     if recipe_only or layout_only:
-        placement = plan_placement(resolved, stated_hardware(resolved.resources))
-        if recipe_only:
-            return result
-        files, longest = _model_files(resolved)
-        teachers = {x: _teacher_files(resolved, x) for x in placement.teachers}
-        layout = describe_layout(resolved, files, teachers, placement, longest)
-        return result | {"layout": layout, "slow_paths": _slow_paths(resolved, files["policy"], placement)}
-    inputs = checked_inputs(resolved)
+        return result | describe_outline(resolved, with_layout=not recipe_only)
+    return result | describe_inputs(checked_inputs(resolved))
+
+
+def describe_outline(recipe: Recipe, with_layout: bool) -> dict[str, Any]:
+    """Check that the recipe fits the hardware that it states, and perhaps lay its models out from their configs."""
+    placement = plan_placement(recipe, stated_hardware(recipe.resources))
+    if not with_layout:
+        return {}
+    files, longest = _model_files(recipe)
+    teachers = {x: _teacher_files(recipe, x) for x in placement.teachers}
+    layout = describe_layout(recipe, files, teachers, placement, longest)
+    return {"layout": layout, "slow_paths": _slow_paths(recipe, files["policy"], placement)}
+
+
+def describe_inputs(inputs: Inputs) -> dict[str, Any]:
+    """Try the rewards and episodes, and return statistics on the data, the rewards and the memory."""
+    recipe = inputs.recipe
     with pinned(inputs.pins):
         trials = try_everything(inputs)
     data, files = _data_statistics(inputs, trials), learners(inputs.model.files, inputs.algorithm.critic)
-    new_tokens = resolved.rollout.max_new_tokens if resolved.on_policy else 0
+    new_tokens = recipe.rollout.max_new_tokens if recipe.on_policy else 0
     longest = min(data["lengths"].get("max", inputs.model.max_length) + new_tokens, inputs.model.max_length)
     teachers = {x: inputs.algorithm.teachers[x].model.files for x in inputs.algorithm.teacher_hosts}
-    layout = describe_layout(resolved, files, teachers, placement := _placement(inputs), longest, _gpu_bytes())
-    result |= {"layout": layout, "slow_paths": _slow_paths(resolved, files["policy"], placement)}
-    endpoint = [endpoint_note(resolved.rollout.endpoint)] if resolved.rollout.endpoint else []
+    layout = describe_layout(recipe, files, teachers, placement := _placement(inputs), longest, _gpu_bytes())
+    result: dict[str, Any] = {"layout": layout, "slow_paths": _slow_paths(recipe, files["policy"], placement)}
+    endpoint = [endpoint_note(recipe.rollout.endpoint)] if recipe.rollout.endpoint else []
     notes = [*inputs.notes(), *endpoint, *trials.notes]
     check_gym(inputs, notes.append, may_install=False)
     result |= {"data": data, "steps": inputs.total_steps(Progress()), "notes": notes}
     return result | {"rewards": list(map(_describe_trial, trials.rewards))}
+
+
+def describe_trials(inputs: Inputs) -> dict[str, Any]:
+    """Try the rewards and episodes, and return only what they gave."""
+    with pinned(inputs.pins):
+        trials = try_everything(inputs)
+    return {"notes": trials.notes, "rewards": list(map(_describe_trial, trials.rewards))}
 
 
 def _describe_trial(trial: Trial) -> dict[str, Any]:

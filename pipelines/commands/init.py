@@ -12,7 +12,8 @@ from pawl.components.storage.outputs import OutputFile, require_outside_runs
 from pawl.infra.process.environment import prepare_environment
 
 _TEMPLATES = Path(__file__).parents[1] / "projects"
-_SAMPLES = {"grpo": None, "xtoken": "solutions"}  # The subset of the word problems that each template starts with.
+# The subset of the word problems that each template starts with.
+_SAMPLES = {"grpo": None, "pipeline": "pairs", "xtoken": "solutions"}
 _RAW_DATA = "data/raw.jsonl"
 _SKILLS = [f"{folder}/skills/pawl-experiment-notes/SKILL.md" for folder in (".agents", ".claude")]
 _SAMPLE_ROWS = 640

@@ -10,6 +10,7 @@ from typing import Any
 from pawl.components.config.schema import Recipe
 from pawl.components.core.secret_checks import require_no_secret
 from pawl.components.core.text import read_text
+from pawl.components.data.given_rows import look_beside
 from pawl.components.errors import InputError
 from pawl.components.recipe.load import with_paths
 from pawl.components.recipe.overrides import Override, override_texts
@@ -152,6 +153,7 @@ def _recipe_settings(recipe: str) -> Raw:
     if not isinstance(raw, dict) or not raw.keys().isdisjoint({"policy", "defaults"}):
         hint = "`pawl import` converts one of NeMo RL's."
         raise InputError(f"{recipe} is not a recipe in Pawl's format", key="recipe", hint=hint)
+    look_beside(path)
     return dict(with_paths(raw, path.parent))
 
 

@@ -142,3 +142,28 @@ def test_the_xtoken_project_versions_its_matrix_and_the_run_records_it(school, t
     (lineage,) = (json.loads(path.read_text()) for path in project.glob("runs/*/lineage.json"))
     assert lineage["hashes"]["projection matrix of teacher 0"] == hashlib.sha256(matrix.read_bytes()).hexdigest()
     assert json.loads((project / "metrics.json").read_text())["difference/loss/mean"] < 0
+
+
+@pytest.mark.storage
+@pytest.mark.usefixtures("prefect_server")
+def test_dvc_repro_runs_just_the_changed_stages_of_a_pipeline_even_without_their_runs(toy, tmp_path):
+    pipelines.init(project := tmp_path / "project", "pipeline")
+    file = project / "pipeline.yaml"
+    edit(file, "HuggingFaceTB/SmolLM2-135M-Instruct", toy["model"]["name"])
+    edit(file, "steps: 10", "steps: 1")
+    edit(project / "reward.py", "return float(", "return len(completion) / 100 + float(")  # So that it learns.
+    assert (repro(project), repro(project)) == (["prepare", "sft", "dpo", "grpo", "compare"], [])
+    dpo, first = (
+        pipelines.status(project / "runs/pipeline/dpo"),
+        (project / "results/grpo/model.safetensors").read_bytes(),
+    )
+
+    (project / "runs").rename(tmp_path / "elsewhere")  # A clone has the results, but not the runs.
+    edit(file, "lr: 1.0e-5", "lr: 1.0e-3")
+    assert repro(project) == ["grpo", "compare"]
+    assert (project / "results/grpo/model.safetensors").read_bytes() != first
+    assert sorted(path.name for path in project.glob("runs/pipeline/*")) == ["compare", "grpo", "versions"]
+    source = pipelines.status(project / "runs/pipeline/grpo")["source_runs"]["model.name"]
+    lineage = json.loads((tmp_path / "elsewhere/pipeline/dpo/lineage.json").read_text())
+    assert (source["run_id"], source["step"]) == (lineage["run_id"], dpo["step"])
+    assert "difference/reward/mean" in json.loads((project / "results/compare/metrics.json").read_text())

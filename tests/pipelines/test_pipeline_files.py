@@ -1,0 +1,142 @@
+"""Loading and checking pipelines, which starts no server."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from pawl import pipelines
+from pawl.cli.main import main
+from pawl.components.errors import InputError
+from pawl.components.metrics.model_comparison import Results, judge_results
+from pawl.pipelines.launch.pipeline_source import shipped_pipelines
+from pawl.pipelines.launch.recipe_source import shipped_recipes
+from pawl.pipelines.staged.loading import load_pipeline
+from tests.stages import toy_pipeline, write_pipeline
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def staged(toy, tmp_path):
+    return toy_pipeline(toy, tmp_path)
+
+
+def test_a_stage_starts_from_the_last_language_model_and_finds_its_files_beside_the_pipeline(staged, tmp_path, toy):
+    stages = load_pipeline(write_pipeline(tmp_path, staged)).stages
+    starts = [toy["model"]["name"], "stage:sft", "stage:dpo", "stage:dpo", "stage:dpo"]
+    assert [stage.recipe.model.name for stage in stages.values()] == starts
+    assert stages["compare"].scored == {"model": "stage:grpo", "against": "stage:sft"}
+    assert stages["compare"].recipe.environment.function == f"{tmp_path}/reward.py:score"
+    assert stages["sft"].recipe.data.train.name == str(tmp_path / "sft-train.jsonl")
+
+
+def test_later_layers_win_and_a_shared_key_applies_only_where_it_can():
+    given = {
+        "shared": {"model": {"name": "a/b", "revision": "v1"}, "train.steps": 5, "algorithm": {"beta": 0.3}},
+        "stages": {
+            "one": {"recipe": "sft", "train": {"epochs": 2}, "data": {"train": {"name": "mine.jsonl"}}},
+            "two": {"recipe": "dpo", "seed": 4},
+            "three": {"recipe": "quickstart", "model": {"name": "base"}},
+        },
+    }
+    overrides = ["seed=1", "rollout.max_new_tokens=7", "three.seed=2", {"two": {"train": {"batch_size": 3}}}]
+    one, two, three = (stage.recipe for stage in load_pipeline(given, overrides).stages.values())
+    assert [(x.train.steps, x.train.epochs, x.seed) for x in (one, two, three)] == [
+        (None, 2, 1),
+        (5, None, 1),
+        (5, None, 2),
+    ]
+    assert (one.data.train.subset, one.data.validation.subset, one.train.batch_size) == (None, "solutions", 16)
+    assert (two.algorithm.beta, two.train.batch_size, three.rollout.max_new_tokens) == (0.3, 3, 7)
+    models = [(x.model.name, x.model.revision) for x in (one, two, three)]
+    assert models == [("a/b", "v1"), ("stage:one", None), ("a/b", "v1")]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("dpo.model.name=stage:grpo", "stage dpo: model.name: there is no earlier stage grpo"),
+        ("grpo.model.name=sft", "write stage:sft"),
+        ("grpo.model.name=stage:rm", "rm trains a reward model"),
+        ("grpo.environment={type: reward_model, model: 'stage:sft'}", "not a reward model"),
+        ("sft.rollout.max_new_tokens=9", "stage sft: rollout.max_new_tokens has no effect"),
+        ("train.stepz=9", "no stage can use .* unknown key train.stepz"),
+        ("gpro.seed=1", "gpro is no recipe section, nor a stage"),
+        ("compare.evaluate.k=4", "unknown key evaluate.k"),
+        ("compare.data.validation=null", "stage compare: data.validation is required"),
+        ("sft.recipe=absent.yaml", "absent.yaml is no file"),
+        ("checkpoint.mirror=s3://bucket/one", "needs {name}"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_stage(staged, tmp_path, override, message):
+    with pytest.raises(InputError, match=message):
+        load_pipeline(write_pipeline(tmp_path, staged), [override])
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {"stages": []},
+        {"stages": {"a": 1}},
+        {"stages": {"../a": {}}},
+        {"stages": {"train": {}}},
+        {"stages": {1: {}}},
+    ],
+)
+def test_a_malformed_outline_is_refused(given):
+    with pytest.raises(InputError):
+        load_pipeline(given)
+
+
+def test_each_command_says_which_takes_the_file(staged, tmp_path, capsys):
+    assert main(["train", file := write_pipeline(tmp_path, staged)]) == 2
+    assert f"pawl pipeline {file}" in capsys.readouterr().err
+    assert main(["pipeline", str(shipped_recipes()["sft"])]) == 2
+    assert "pawl train" in capsys.readouterr().err
+    assert main(["serve", str(tmp_path)]) == 2
+    assert "pawl chat" in capsys.readouterr().err
+
+
+def test_a_folder_of_the_user_s_is_not_replaced_by_a_link(staged, tmp_path):
+    (tmp_path / "runs/dpo").mkdir(parents=True)
+    with pytest.raises(InputError, match="runs/dpo exists"):
+        pipelines.pipeline(write_pipeline(tmp_path, staged), run_dir=tmp_path / "runs")
+
+
+def test_the_check_gives_later_stages_the_template_and_the_head_that_earlier_ones_will_export(staged, tmp_path, capsys):
+    template = "{% for m in messages %}{{ m.content }}{{ '=' if m.role == 'user' else eos_token }}{% endfor %}"
+    staged["stages"]["sft"]["model"] = {"chat_template": template}
+    staged["stages"]["grpo"]["environment"] = {"type": "reward_model", "model": "stage:rm"}
+    file = write_pipeline(tmp_path, staged, "sft", "rm", "grpo", "compare")
+    assert main(["check", file]) == 0
+    printed = capsys.readouterr().out.partition("Stage grpo runs grpo from stage:sft.")[2]
+    assert re.search(r"\n\w \d=\n", printed), printed
+    assert "evaluates stage:grpo against stage:sft on 16 rows" in printed
+    assert pipelines.check(file, layout_only=True)["stages"]["grpo"]["layout"]
+    (tmp_path / "prompts-train.jsonl").write_text(json.dumps({"other": 1}))
+    with pytest.raises(InputError, match=r"stage grpo: .*prompts-train.jsonl"):
+        pipelines.check(file)
+
+
+def test_the_shipped_pipelines_the_template_and_the_manual_s_example_load(tmp_path):
+    shutil.copytree(ROOT / "pipelines/projects/pipeline", tmp_path, dirs_exist_ok=True)
+    example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/pipelines.md").read_text(), re.DOTALL)[1]
+    for source in (*shipped_pipelines(), tmp_path / "pipeline.yaml", yaml.safe_load(example)):
+        assert len(pipelines.check(source, recipe_only=True)["stages"]) > 1
+    assert shipped_pipelines().keys().isdisjoint(shipped_recipes())
+
+
+def test_a_loss_wins_only_if_it_is_lower_beyond_the_noise_on_the_same_rows():
+    def judged(ours, theirs):
+        results = (Results({}, [], {"loss": {("v", n): x for n, x in enumerate(some)}}) for some in (ours, theirs))
+        return judge_results(*results)
+
+    won = judged([1.0] * 8, [2.0] * 8 + [0.0])
+    assert (won.outcome, won.rows, won.lead, won.p_value) == ("better", 8, 1.0, 2 / 2**8)
+    for ours in ([3.0] * 8, [1.0] * 3, [0.0] + [2.1] * 7, [1.0] * 7 + [float("nan")]):
+        assert judged(ours, [2.0] * 8).outcome == "not better"

@@ -29,6 +29,7 @@ from pawl.components.rewards import identity
 from pawl.components.rollout.banned_tokens import banned_ids, with_banned_tokens
 from pawl.components.rollout.generation import rollout_spec_of
 from pawl.components.runs.algorithm_inputs import AlgorithmInputs, open_algorithm_inputs
+from pawl.components.runs.source_runs import notes_on_source_runs
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class Inputs:
     def notes(self) -> list[str]:
         """Return messages for the user about settings without effect, the model, and rows that do not fit."""
         notes = [*idle_settings(self.recipe), *notes_on(self.train), *self.recipe.algorithm.advice(self.train)]
+        notes += notes_on_source_runs(self.recipe, self.pins)
         if self.ignores_images:
             notes.append("This run began without a vision tower, so it ignores its rows' images. A new run reads them.")
         config = load_config(self.model.files, self.recipe.model)

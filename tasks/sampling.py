@@ -1,4 +1,4 @@
-"""The tasks that produce graded samples for an on-policy step: `sync_weights`, `generate`, `score` and `select`."""
+"""The tasks that produce the graded samples of an on-policy step, from `sync_weights` to `select`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -46,11 +46,11 @@ def generate(run: RunHandle, progress: Progress) -> Batch:
     context, workers, reporter = Session.of(run)
     inputs = context.inputs
     with reporter.timer.stage("generate", workers.pools.engine):
-        draws, spec = inputs.next_draws(progress), inputs.rollout_spec()
+        draws, spec = workers.prompt_draws.next(progress), inputs.rollout_spec()
         batch = _new_batch(context, progress.step + 1, "generate", progress.step, draws, inputs.draws_key(draws), spec)
         if context.recipe.rollout.max_age:
             needed_now = [draws] if context.journal.result(batch.entries[0]) is None else []
-            workers.async_rollouts.begin(needed_now + inputs.draws_ahead(progress))
+            workers.async_rollouts.begin(needed_now + workers.prompt_draws.ahead(progress))
             fill = partial(workers.async_rollouts.take_samples, batch, draws)
         else:
             fill = partial(_sample, workers.pools, RolloutJob(batch.entries[0], draws, spec))
@@ -102,6 +102,12 @@ def select(run: RunHandle, rounds: list[Batch]) -> Batch | None:
                 _agree_on_routes(context, workers.pools, batch)
             context.journal.finish(entry, batch, prefixed("train", metrics | {"sampling_rounds": len(rounds)}))
     return batch
+
+
+@stage
+def update_curriculum(run: RunHandle, progress: Progress, rounds: list[Batch]) -> None:
+    """Store the pass rates of all that the step sampled, including the groups that `select` dropped."""
+    Session.of(run).workers.prompt_draws.record(progress, rounds)
 
 
 def sample_held_out(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pawl.components.config.data import EnvironmentSettings
-from pawl.components.config.derived import episodic_environments
+from pawl.components.config.derived import episodic_environments, has_rewards
 from pawl.components.config.episodes import AgentSettings, ClassSettings, GymSettings
 from pawl.components.config.image_rules import image_keys
 from pawl.components.config.schema import Recipe
@@ -42,6 +42,7 @@ def sampling_conflicts(recipe: Recipe) -> Iterator[str]:
         yield f"rollout.max_age needs an engine that can work while the trainer does, and type {spec.name} cannot"
     elif rollout.max_age and recipe.resources.colocate:
         yield "rollout.max_age needs devices for the engine alone: set resources.colocate=false"
+    yield from _curriculum_conflicts(recipe)
     is_off_policy = rollout.max_age or engine.fp8
     lacks_correction = is_off_policy and algorithm.learns_from_advantages and algorithm.loss.correction.type == "none"
     if rollout.allow_uncorrected and not lacks_correction:
@@ -73,6 +74,20 @@ def sampling_conflicts(recipe: Recipe) -> Iterator[str]:
             yield f"rollout.engine.speculation.method {speculation.method} needs rollout.engine.speculation.model"
         if speculation.ngram_min > speculation.ngram_max:
             yield "rollout.engine.speculation.ngram_min is above ngram_max"
+
+
+def _curriculum_conflicts(recipe: Recipe) -> Iterator[str]:
+    if recipe.rollout.curriculum is None or recipe.on_policy is None:
+        return
+    if not has_rewards(recipe, "train"):
+        yield "rollout.curriculum draws prompts by their pass rate, so it needs an environment that gives rewards"
+    if recipe.train.epochs:
+        yield "rollout.curriculum skips rows, so the steps of an epoch are unknown: set train.steps, not train.epochs"
+    if recipe.rollout.max_age and recipe.on_policy.dynamic_sampling:
+        yield (
+            "rollout.curriculum cannot have both rollout.max_age and algorithm.dynamic_sampling, since it must know "
+            "which step a round that begins early is for"
+        )
 
 
 def _episode_conflicts(recipe: Recipe) -> Iterator[str]:

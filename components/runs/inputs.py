@@ -1,6 +1,7 @@
 """Everything that a recipe refers to, opened and checked before any resource is taken."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -72,16 +73,10 @@ class Inputs:
         end = progress.cursor + self.recipe.rows_per_step
         return range(progress.cursor, min(end, self.draw_limit()))
 
-    def draws_ahead(self, progress: Progress) -> list[range]:
-        """Return the later rounds of draws that may begin now. Each step uses at least one, so none gets too old."""
-        rounds = [self.next_draws(progress)]
-        for _ in range(min(self.recipe.rollout.max_age, self.total_steps(progress) - progress.step - 1)):
-            rounds.append(self.next_draws(Progress(progress.step, rounds[-1].stop)))
-        return rounds[1:]
-
-    def draws_key(self, draws: range) -> tuple[object, ...]:
+    def draws_key(self, draws: Sequence[int]) -> tuple[object, ...]:
         """Return a hashable key for the rows and tokens of these draws, without reading or tokenising them."""
-        return self.train.identity, self.recipe.shuffle_seed, draws.start, draws.stop
+        numbers = (draws.start, draws.stop) if isinstance(draws, range) else (tuple(draws),)
+        return self.train.identity, self.recipe.shuffle_seed, *numbers
 
     def rollout_spec(self, held_out: bool = False) -> RolloutSpec:
         spec = rollout_spec_of(self.recipe, self.model, held_out, episode_key(self.recipe, self.episode_code))

@@ -185,6 +185,7 @@ def test_rewards_share_no_module_and_no_crash(project):
     assert set(code_files(recipe).values()) == {project.parent / name / "own.py" for name in ("one", "two")}
 
 
+@pytest.mark.workflow
 def test_check_tries_each_reward_and_refuses_only_those_with_a_weight(project):
     inputs = open_inputs(load_recipe(project))
     (project.parent / "two/own.py").write_text("def score(completion, row):\n    return row['anser']")

@@ -4,11 +4,13 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pawl.components.config.schema import Recipe
+from pawl.components.core import callables
 from pawl.components.core.handles import STAGES, Listener
 from pawl.components.core.pins import pinned
 from pawl.components.engines.capabilities import sampling_is_deterministic
@@ -51,7 +53,7 @@ def verify(
     directory, texts = RunDirectory.existing(Path(run_dir)), override_texts(overrides)
     prepare_environment()
     with directory.owned():
-        errors = [*_file_errors(directory), *_input_errors(directory, texts)]
+        errors = [*_file_errors(directory), *_input_errors(directory, texts, replay, listener)]
         result: dict[str, Any] = {"faults": errors, "replayed_step": None, "compared": [], "check": None}
         if replay and not errors and directory.metrics.last_step() > 0:
             chosen = _chosen_step(directory, step)
@@ -74,14 +76,33 @@ def _file_errors(directory: RunDirectory) -> Iterator[str]:
         yield from dict.fromkeys(error for _, error in directory.image_errors(step))
 
 
-def _input_errors(directory: RunDirectory, overrides: tuple[str, ...]) -> Iterator[str]:
+def _input_errors(directory: RunDirectory, overrides: tuple[str, ...], replay: bool, note: Listener) -> Iterator[str]:
+    try:
+        recipe = forked_recipe(stored_recipe(directory), overrides)
+    except InputError as error:
+        yield f"its inputs cannot be opened: {error}"
+        return
+    has_code = not callables.absent_from(recipe)
+    if not has_code and replay:
+        raise InputError(
+            f"{directory.path} was given code as a Python object, which is needed to do a step again",
+            hint="Check the rest with --no-replay. Or call pipelines.verify from Python, and pass the callable again "
+            "in a dict of overrides, such as {'environment.function': score}.",
+        )
+    if callables.absent_from([source.transform for source in recipe.data.sources().values()]):
+        note("A transform was given from Python and is not here, so only the run's own files are checked.")
+        return
     try:
         with pinned(stored_pins(directory)):
-            inputs = open_inputs(forked_recipe(stored_recipe(directory), overrides), read_repository)
+            inputs = open_inputs(recipe, read_repository, loads_code=has_code)
     except InputError as error:
         yield f"its inputs cannot be opened: {error}"
         return
     stored, current = directory.read_lineage(), describe_lineage(inputs)
+    if not has_code:
+        note("The run was given code from Python that is not here, so no code is compared with its hash.")
+        stored = replace(stored, hashes={name: x for name, x in stored.hashes.items() if not name.endswith(" code")})
+        current = replace(current, rewards=(replace(current.rewards[-1], sha256=stored.rewards[-1].sha256),))
     yield from differences(stored, current)
     if stored.validation_data != current.validation_data:
         yield "the validation data differs"

@@ -106,6 +106,7 @@ def _begin_run(directory: RunDirectory, stored: Lineage, current: Lineage, recip
     if stored.run_id and (changes := reward_changes(stored.rewards[-1], current.rewards[0])):
         notify(f"The reward differs from step 1 on: {'; '.join(changes)}.")
     lineage = replace(_with_settings_of(current, stored), hashes=current.hashes, rewards=current.rewards)
+    lineage = replace(lineage, source_runs=current.source_runs)
     lineage = replace(lineage, model_commit=current.model_commit, teachers=current.teachers, versions=current.versions)
     if lineage == stored and directory.recipe_file.exists() and directory.recipe_file.read_bytes() == recipe:
         return stored
@@ -115,6 +116,7 @@ def _begin_run(directory: RunDirectory, stored: Lineage, current: Lineage, recip
 
 def _with_settings_of(new: Lineage, old: Lineage) -> Lineage:
     """Return the old lineage with the parts that every start of a run renews."""
+    old = replace(old, source_runs=old.source_runs | new.source_runs)  # A copy of the same weights keeps the link.
     return replace(
         old, settings=new.settings, validation_data=new.validation_data, data_sources=new.data_sources, pins=new.pins
     )

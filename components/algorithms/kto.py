@@ -12,11 +12,15 @@ from pawl.components.config.section import key
 # The KTO paper's range for the desirable answers' total weight over the undesirable ones'.
 _LOWEST_BALANCE, _HIGHEST_BALANCE = 1.0, 4 / 3
 _SLACK = 1.05  # Data that is balanced but for a few rows needs no advice.
+_METRICS = (
+    "preference_loss accuracy kl rewards_margin rewards_desirable_mean rewards_undesirable_mean "
+    "logprobs_desirable_mean logprobs_undesirable_mean"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class KtoSettings(AlgorithmSettings):
-    spec = AlgorithmSpec(row_kind="labelled", presets={"kto": {"train.batch_size": 32}})
+    spec = AlgorithmSpec(row_kind="labelled", presets={"kto": {"train.batch_size": 32}}, metrics=_METRICS)
 
     type: str = key("kto", "Learn from answers that are each labelled as desirable or undesirable.")
     beta: float = key(0.1, "The scale of an answer's log-ratio to the starting model.", gt=0)

@@ -12,10 +12,12 @@ from pawl.components.config.schema import Recipe
 from pawl.components.config.section import key
 from pawl.components.records import IN_PROMPT, Group, Sample
 
+_METRICS = "rewards_margin logprobs_chosen_mean logprobs_rejected_mean log_odds_ratio"
+
 
 @dataclass(frozen=True, kw_only=True)
 class OrpoSettings(AlgorithmSettings):
-    spec = AlgorithmSpec(row_kind="pair", presets={"orpo": {"train.batch_size": 32}})
+    spec = AlgorithmSpec(row_kind="pair", presets={"orpo": {"train.batch_size": 32}}, metrics=_METRICS)
 
     type: str = key("orpo", "Imitate the chosen answer and raise its odds, with no reference model.")
     beta: float = key(0.1, "The weight of the odds-ratio loss, which is the paper's lambda.", ge=0)

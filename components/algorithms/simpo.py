@@ -8,10 +8,12 @@ from pawl.components.config.algorithms import AlgorithmSettings
 from pawl.components.config.schema import Recipe
 from pawl.components.config.section import key
 
+_METRICS = "rewards_margin logprobs_chosen_mean logprobs_rejected_mean"
+
 
 @dataclass(frozen=True, kw_only=True)
 class SimpoSettings(AlgorithmSettings):
-    spec = AlgorithmSpec(row_kind="pair", presets={"simpo": {"train.batch_size": 32}})
+    spec = AlgorithmSpec(row_kind="pair", presets={"simpo": {"train.batch_size": 32}}, metrics=_METRICS)
 
     type: str = key("simpo", "Prefer the chosen answer's mean logprob by a margin, with no reference model.")
     beta: float = key(0.1, "An answer's reward is this times its mean logprob. The paper uses 2 or more.", gt=0)

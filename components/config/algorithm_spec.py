@@ -30,6 +30,8 @@ class AlgorithmSpec:
     teacher_output: Literal["logprobs", "top_k", "hidden_states"] | None = None
     # For each `algorithm.type`, the defaults that replace the schema's, by dotted recipe key.
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # For an offline algorithm, the metrics of its loss that its `row_kind` does not imply, separated by spaces.
+    metrics: str = ""
     # After step 0, a fork may change `algorithm.type` only between algorithms that name the same group.
     fork_group: str | None = None
 

@@ -20,7 +20,9 @@ _POLICY_GRADIENT = (
     "probs_ratio_min probs_ratio_max clipped_share approx_entropy sampling_importance_ratio filtered_share"
 )
 _CRITIC = "loss grad_norm lr values_mean returns_mean explained_var vf_clipfrac"
-_HIGHER = re.compile(r"reward$|/rewards/|accuracy$|pass_k$|correct_samples$|all_right$|explained_var$|margin|chosen")
+_HIGHER = re.compile(
+    r"reward$|/rewards/|accuracy$|pass_k$|correct_samples$|all_right$|explained_var$|margin|chosen|_desirable|odds"
+)
 _LOWER = re.compile(r"loss$|teacher_gap$|_kl$|kl_common$|l1_uncommon$|truncation_rate$|all_wrong$|errors?$|timeouts$")
 
 
@@ -50,6 +52,7 @@ def logged_metrics(recipe: Recipe) -> set[str]:
         rules = [(True, train, "rows total_tokens"), (True, held_out, "loss")]
         pair_metrics = "accuracy rewards_chosen_mean rewards_rejected_mean preference_loss sft_loss"
         rules.append((recipe.algorithm.spec.row_kind == "pair", both, pair_metrics))
+        rules.append((True, both, recipe.algorithm.spec.metrics))
     of_loss = train if algorithm else both
     rules += [
         (output == "top_k", of_loss, "kd_loss forward_kl reverse_kl"),

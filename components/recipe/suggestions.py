@@ -88,9 +88,9 @@ def _messages(problem: Problem, algorithm: str) -> Iterator[str]:
             yield f"unknown key {prefix}{name}.{inner}: {suggestion(inner, f'{prefix}{name}.', [], algorithm)}"
 
 
-def suggestion(name: str, prefix: str, siblings: list[str], algorithm: str = "grpo") -> str:
+def suggestion(name: str, prefix: str, siblings: list[str], algorithm: str) -> str:
     """Return advice on the unknown key `name` in the section `prefix`, which has the keys `siblings`."""
-    keys, section = keys_with(ALGORITHMS[algorithm]), "".join(f"{x}." for x in prefix.split(".") if x[:1].isalpha())
+    keys, section = keys_with(algorithm), "".join(f"{x}." for x in prefix.split(".") if x[:1].isalpha())
     elsewhere = [dotted for dotted in keys if dotted.rpartition(".")[2] == name]
     if name in TRL_NAMES and (answer := _for_trl_name(name, section, algorithm)):
         return answer
@@ -104,12 +104,15 @@ def suggestion(name: str, prefix: str, siblings: list[str], algorithm: str = "gr
     elsewhere = [dotted for dotted in elsewhere if dotted.startswith(section)] or elsewhere
     elsewhere = [dotted for dotted in elsewhere if not dotted.startswith(_PER_ITEM)] or elsewhere
     matches = elsewhere or nearest or difflib.get_close_matches(prefix + name, keys, n=1, cutoff=0.7)
+    if not matches and (misspelt := difflib.get_close_matches(name, sorted(TRL_NAMES), n=1, cutoff=0.9)):
+        found = counterpart(misspelt[0], algorithm)
+        matches = [found.key] if found else []
     return f"did you mean {' or '.join(matches)}?" if matches else f"expected one of {', '.join(siblings)}"
 
 
 def _for_trl_name(name: str, section: str, algorithm: str) -> str | None:
     """Return the answer to one of TRL's names, or None if in this section it more likely means a key of Pawl's."""
-    keys = keys_with(ALGORITHMS[algorithm])
+    keys = keys_with(algorithm)
     if name == "epsilon" and f"{section}eps" in keys:
         return f"did you mean {section}eps?"
     if (name == "alpha" and not section.startswith("algorithm.")) or (name, section) == ("revision", "data."):

@@ -20,18 +20,18 @@ TRL_NAMES = frozenset([*_MAPPED, *_ELSEWHERE, *_NEEDLESS, *_MISSING])
 
 
 @cache
-def keys_with(algorithm: type) -> tuple[str, ...]:
-    """Return the dotted keys of a recipe whose `algorithm` section has this class."""
+def keys_with(algorithm: str) -> tuple[str, ...]:
+    """Return the dotted keys of a recipe with this `algorithm.type`."""
     shared = (dotted for dotted, _ in walk() if not dotted.startswith("algorithm."))
-    return tuple(dict.fromkeys([*shared, *(dotted for dotted, _ in walk(algorithm, "algorithm."))]))
+    return tuple(dict.fromkeys([*shared, *(dotted for dotted, _ in walk(ALGORITHMS[algorithm], "algorithm."))]))
 
 
 def counterpart(name: str, algorithm: str) -> Counterpart | None:
     """Return the key that stands for one of TRL's names under this `algorithm.type`, if there is one."""
-    settings = ALGORITHMS[algorithm]
-    for row in (*(trl_names.SAMPLING if settings.spec.on_policy else trl_names.OFFLINE), *trl_names.ANY):
+    own = trl_names.SAMPLING if ALGORITHMS[algorithm].spec.on_policy else trl_names.OFFLINE
+    for row in (*own, *trl_names.ANY):
         is_meant = name in row.names.split() and algorithm in (row.types or algorithm).split()
-        if is_meant and row.key in keys_with(settings):
+        if is_meant and row.key in keys_with(algorithm):
             return row
     return None
 
@@ -62,16 +62,16 @@ def explain_config(config: Mapping[str, Any], algorithm: str | None) -> str:
     """Return one message on all the keys of a TRL config. It shows no value, since a config may hold a token."""
     names = [str(name) for name in config]
     types = [algorithm] if algorithm else _likely_types(names, config.get("loss_type"))
-    lines = [f"algorithm.type: TRL's script chooses the trainer, which here seems to be {' or '.join(types)}"]
-    lines, others = lines * (not algorithm), defaultdict[str, list[str]](list)
+    by_answer, others = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
     for name in names:
-        if answers := list(_answers(name, types)):
-            lines += answers
-        elif name in _ELSEWHERE:
-            lines.append(f"{name}: {_ELSEWHERE[name]}")
-        else:
+        answers = [f": {_ELSEWHERE[name]}"] if name in _ELSEWHERE else list(_answers(name, types))
+        for answer in answers:
+            by_answer[answer].append(name)
+        if not answers:
             lacking = "Pawl has no such setting" if name in TRL_NAMES else "Not recognised"
             others["Pawl has no need of" if name in _NEEDLESS else lacking].append(name)
+    lines = [] if algorithm else [f"The script's trainer: algorithm.type, which seems to be {' or '.join(types)}"]
+    lines += [", ".join(listed) + answer for answer, listed in by_answer.items()]
     lines += [f"{heading}: {', '.join(listed)}" for heading, listed in others.items()]
     listing = (textwrap.fill(line, 118, initial_indent="  ", subsequent_indent="      ") for line in lines)
     opening = "this is a TRL config. A Pawl recipe has sections, such as model and data, with these keys instead:"
@@ -79,22 +79,23 @@ def explain_config(config: Mapping[str, Any], algorithm: str | None) -> str:
 
 
 def _likely_types(names: Collection[str], loss_type: object) -> list[str]:
-    """Return the algorithms that have a key for the most of these names."""
-    if loss_type in _TRL_TYPES:
-        return [str(loss_type)]
+    """Return the algorithm that has this loss, or else those that have a key for the most of these names."""
+    first_loss = loss_type[0] if isinstance(loss_type, list) and loss_type else loss_type
+    if known := [each for each, losses in trl_names.LOSS_TYPES.items() if first_loss in losses.split()]:
+        return known
     counts = {each: sum(counterpart(name, each) is not None for name in names) for each in _TRL_TYPES}
     return [each for each, count in counts.items() if count == max(counts.values())]
 
 
 def _answers(name: str, types: list[str]) -> Iterator[str]:
-    """Yield a line for each counterpart that the name has among these algorithms."""
+    """Yield the text that follows a name, for each counterpart that it has among these algorithms."""
     users = defaultdict[Counterpart, list[str]](list)
     for each in types:
         if found := counterpart(name, each):
             users[found].append(each)
     for found, some in users.items():
         answer = found.note if _names_its_key(found) else f"{found.key}. {found.note}".removesuffix(". ")
-        yield f"{name}: {answer}" if some == types else f"{name}, with {' or '.join(some)}: {answer}"
+        yield f": {answer}" if some == types else f", with {' or '.join(some)}: {answer}"
 
 
 def _names_its_key(found: Counterpart) -> bool:

@@ -188,7 +188,7 @@ ANY = [
     Counterpart("lr_scheduler_type", "train.schedule.decay", "It is constant by default, or linear or cosine"),
     Counterpart("lr_scheduler_kwargs", "train.schedule", "TRL's min_lr_rate is train.schedule.final_factor"),
     Counterpart("warmup_steps", "train.schedule.warmup", "It is a whole number of updates"),
-    Counterpart("warmup_ratio", "train.schedule.warmup", "It counts updates, so multiply the ratio by the run's"),
+    Counterpart("warmup_ratio", "train.schedule.warmup", "It counts updates, so multiply the ratio by their total"),
     Counterpart(
         "gradient_checkpointing activation_checkpointing", "train.activation_checkpointing", "It is off by default"
     ),
@@ -220,15 +220,24 @@ ANY = [
     Counterpart("project", "logging.experiment", "For W&B it is logging.wandb_project"),
 ]
 
+# The usual values of `loss_type`, by the algorithm that a config with one of them is for.
+LOSS_TYPES = {
+    "grpo": "grpo dapo bnpo dr_grpo cispo sapo vespo",
+    "sft": "nll dft",
+    "dpo": "sigmoid hinge ipo robust apo_zero apo_down",
+    "kto": "kto apo_zero_unpaired",
+    "simpo": "simpo alphapo",
+}
+
 # The settings that are no key of a recipe, but something that the user does.
 ELSEWHERE = {
     "output_dir logging_dir": "name the directory with --run-dir",
     "resume_from_checkpoint overwrite_output_dir": "the same command continues a run, and another --run-dir begins one",
     "push_to_hub hub_model_id hub_private_repo hub_strategy hub_always_push hub_revision": (
-        "upload the result with pawl export --push-to-hub"
+        "upload the result with pawl export --push-to-hub REPO"
     ),
     "hub_token": "a recipe is stored with its run, so give the token in the variable HF_TOKEN",
-    "callbacks": "give callbacks to train() in Python",
+    "callbacks": "in Python, train() takes a callback. To stop early, see train.early_stopping",
     "save_only_model": "a checkpoint always has the optimiser, and pawl export writes the model alone",
     "generate_during_eval": "pawl eval and pawl chat show what a model writes",
     "env": "set variables in the shell that runs pawl",

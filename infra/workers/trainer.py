@@ -162,7 +162,7 @@ class TrainerWorker:
         return counts if self._dp_shard.reports else {}
 
     @if_out_of_memory("validating", f"Lower train.logprob_tokens. {_LONG_SAMPLE}")
-    def evaluate(self, rows: Sequence[Group] | Batch, measured: Totals | None = None) -> tuple[Tally, float]:
+    def evaluate(self, rows: Sequence[Group] | Batch, measured: Totals) -> tuple[Tally, float]:
         """Return the summed loss of this data-parallel shard, and the number of tokens or pairs in that sum.
 
         `measured` is the sum of `measure_mismatches` over all the held-out rows.
@@ -176,7 +176,7 @@ class TrainerWorker:
         packing = replace(self._forward_packing, whole_groups=loss.needs_whole_groups)
         microbatches = pack_samples([sample.annotated(notes[sample.id]) for sample in samples], packing)
         COMPUTED.begin(len(samples))
-        totals = {**dict.fromkeys(counts, 1.0), **(measured or {})}
+        totals = {**dict.fromkeys(counts, 1.0), **measured}
         tally = self._trainer.evaluate(microbatches, loss, totals, self._algorithm.sampling)
         return (tally, sum(counts.values())) if self._dp_shard.reports else (Tally(), 0.0)
 

@@ -1,5 +1,5 @@
 # KTO on generated word problems, each with one answer that is labelled as right or wrong.
-# Has been run: never
+# Has been run: 9 of its 10 steps, on a CPU
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   precision: float32
@@ -11,12 +11,12 @@ algorithm:
   type: kto
   beta: 0.1
 train:
-  steps: 20
+  steps: 10
   batch_size: 16
   microbatch_tokens: 1024
-  optimizer: {lr: 1.0e-5}
+  optimizer: {lr: 2.0e-5}
   schedule: {warmup: 2, decay: cosine, final_factor: 0.1}
 validation:
-  max_rows: 64
+  max_rows: 32
 checkpoint:
   keep: 2

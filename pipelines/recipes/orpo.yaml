@@ -1,5 +1,5 @@
 # ORPO on generated word problems: it imitates the right answer and prefers it, with no reference model.
-# Has been run: never
+# Has been run: only with a tiny model
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   precision: float32
@@ -11,12 +11,12 @@ algorithm:
   type: orpo
   beta: 0.1
 train:
-  steps: 20
-  batch_size: 16
+  steps: 10
+  batch_size: 8
   microbatch_tokens: 1024
-  optimizer: {lr: 3.0e-5}
+  optimizer: {lr: 1.0e-4}
   schedule: {warmup: 2, decay: cosine, final_factor: 0.1}
 validation:
-  max_rows: 64
+  max_rows: 32
 checkpoint:
   keep: 2

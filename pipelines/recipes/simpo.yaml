@@ -1,5 +1,5 @@
 # SimPO on generated word problems: the right operation is preferred, with no reference model.
-# Has been run: never
+# Has been run: only with a tiny model
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   precision: float32
@@ -12,12 +12,12 @@ algorithm:
   beta: 2.0
   gamma: 1.0
 train:
-  steps: 20
-  batch_size: 16
+  steps: 10
+  batch_size: 8
   microbatch_tokens: 1024
-  optimizer: {lr: 1.0e-5}
+  optimizer: {lr: 2.0e-5}
   schedule: {warmup: 2, decay: cosine, final_factor: 0.1}
 validation:
-  max_rows: 64
+  max_rows: 32
 checkpoint:
   keep: 2

@@ -13,6 +13,7 @@ from pawl.components.losses.reference_free import log_odds
 from pawl.components.losses.unpaired import with_margin
 from pawl.components.packing.microbatches import Packing, lay_out, pack_samples
 from pawl.components.recipe.load import load_recipe
+from pawl.components.recipe.logged_metrics import logged_metrics
 from pawl.components.records import Annotation, samples_of
 from pawl.components.runs.backends import build_trainer
 from pawl.components.runs.held_out import compute_loss
@@ -66,6 +67,7 @@ def test_losses_metrics_and_gradients_are_those_of_trl(case, budget, ranks, mode
         result = trainer.update(microbatches, algorithm.loss, layout.totals, algorithm.sampling, {"policy": LR})
         metrics = with_margin(result.tally.metrics()) | {"loss": result.tally.loss, "grad_norm": result.grad_norm}
         assert len(expected) >= 8
+        assert {f"train/{name}" for name in metrics} <= logged_metrics(recipe)
         assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=2e-5)
     weights = {name: x for bucket in trainer.weight_buckets(1 << 20) for name, x in bucket.items()}
     moved, expected = movement(load_file(model / "model.safetensors"), weights), trl_values()["cases"][case]["movement"]

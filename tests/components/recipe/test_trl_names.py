@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-from pawl.components.algorithms import ALGORITHMS
 from pawl.components.errors import InputError
 from pawl.components.recipe import trl_names
 from pawl.components.recipe.keys import walk
@@ -43,7 +42,7 @@ def test_every_real_field_has_an_answer():
 def test_every_key_that_an_answer_names_exists_for_its_algorithm():
     rows, used = {*trl_names.SAMPLING, *trl_names.OFFLINE, *trl_names.ANY}, set()
     for algorithm in (*TYPE_OF.values(), "reward_model", "cispo"):
-        keys = set(keys_with(ALGORITHMS[algorithm]))
+        keys = set(keys_with(algorithm))
         for found in filter(None, (counterpart(name, algorithm) for name in TRL_NAMES)):
             assert {found.key, *DOTTED.findall(found.note)} - keys == set(), algorithm
             used.add(found)
@@ -86,6 +85,7 @@ def test_no_real_field_is_answered_by_its_spelling(config, section):
         ("sft", "train.schedule.warmup=0.1", "is not a ratio"),
         ("sft", "train.gradient_accumulation_steps=4", "update's rows on all devices"),
         ("grpo", "per_device_train_batch_size=4", "update's completions on all devices"),
+        ("sft", "learning_rat=1", "did you mean train.optimizer.lr?"),
         ("sft", "packing=true", "Pawl has no need of it"),
         ("sft", "train.packing=true", "Pawl always packs"),
         ("sft", "model.lora.use_dora=true", "Pawl has no such setting"),
@@ -116,3 +116,5 @@ def test_a_config_that_several_trainers_could_take_gets_the_answer_for_each():
         load_recipe(config)
     with pytest.raises(InputError, match=r"\n  beta: algorithm\.beta\n"):
         load_recipe(config, ["algorithm.type=orpo"])
+    with pytest.raises(InputError, match="seems to be dpo\n"):
+        load_recipe(config | {"loss_type": ["sigmoid"]})

@@ -75,7 +75,7 @@ def naming(combination: Combination) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"With {masked(str(combination))}: {error}" if combination.values else str(error)) from None
+        raise InputError(f"With {combination}: {error}" if combination.values else str(error)) from None
 
 
 def recipe_digests(combinations: Sequence[Combination], recipes: Sequence[Recipe]) -> list[str]:
@@ -148,17 +148,20 @@ class Turns:
             if pause_at and pause_at <= step.step < step.total_steps:
                 stop.request(_PAUSE)
 
-        with watching(self.listener, after_step) as watcher:
-            watcher(heading)
-            pins = stored_pins(member.directory)
-            try:
+        watcher = None
+        try:
+            with watching(self.listener, after_step) as watcher:
+                watcher(heading)
+                pins = stored_pins(member.directory)
                 launch(member.recipe, lambda _: member.directory, watcher, pins, member.origin, None, adapt, self.began)
-            except RunStoppedError as error:
-                if _PAUSE not in str(error):
-                    raise
-            except Exception as error:
+        except Exception as error:
+            is_stop = isinstance(error, RunStoppedError)
+            if not watcher or error is watcher.error or (is_stop and _PAUSE not in str(error)):
+                raise
+            if not is_stop:
                 failure = masked(str(error)) if isinstance(error, PawlError) else brief(error)
-                watcher(f"{member.name} has failed: {failure}")
+                if self.listener:
+                    self.listener(f"{member.name} has failed: {failure}")
         if stop.was_signalled:  # The run was ending anyway, but the signal is for the whole sweep.
             raise KeyboardInterrupt
         return failure

@@ -10,6 +10,7 @@ from pawl.components.errors import InputError
 from pawl.components.recipe.keys import field_at, takes_list
 from pawl.components.recipe.overrides import Override, override_texts
 from pawl.components.recipe.yaml_text import parse_yaml
+from pawl.components.secrets import masked
 
 MAX_RUNS = 1000
 _QUOTES = "'\""
@@ -27,7 +28,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Combination:
-    values: dict[str, str]  # Those of the swept keys.
+    values: dict[str, str]  # Those of the swept keys, with secrets masked.
     overrides: tuple[str, ...]  # All of them, swept or not, in the order given.
 
     def __str__(self) -> str:
@@ -43,7 +44,9 @@ def combinations(overrides: Iterable[Override]) -> list[Combination]:
     if (count := math.prod(map(len, axes))) > MAX_RUNS:
         raise InputError(f"These values make {count} runs, and a sweep has at most {MAX_RUNS}.")
     return [
-        Combination({x.key: x.value for x in chosen if x.key in swept}, tuple(t for x in chosen for t in x.overrides))
+        Combination(
+            {x.key: masked(x.value) for x in chosen if x.key in swept}, tuple(t for x in chosen for t in x.overrides)
+        )
         for chosen in itertools.product(*axes)
     ]
 

@@ -68,10 +68,12 @@ class Services:
             self._end_workers()
 
     def _keep_prefect(self) -> None:
-        home = None if external_prefect_api() else pawl_home()
-        if home != self._home or (self.prefect and not self.prefect.is_kept_running()):
+        if self.prefect and (self._home != pawl_home() or not self.prefect.is_kept_running()):
             self._end_prefect()
-            self.prefect, self._home = self._for_prefect.enter_context(local_prefect()) if home else None, home
+        if external_prefect_api():
+            self._end_prefect()
+        elif not self.prefect:
+            self.prefect, self._home = self._for_prefect.enter_context(local_prefect()), pawl_home()
 
     def _would_start_stale_workers(self) -> bool:
         """Return whether workers would differ from those of new services. Libraries read variables as they load."""

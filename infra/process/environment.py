@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -58,13 +59,17 @@ def patient_mlflow() -> Iterator[None]:
 
 
 def quieten_imports() -> None:
-    """Hide torchao's warnings about kernels that Pawl does not use. transformers imports it if it is installed."""
-    for name in ("torchao", "torch.utils._pytree"):
+    """Hide torchao's warnings about kernels that Pawl does not use. transformers imports it if it is installed.
+
+    In a notebook, also hide Ray's and tqdm's advice to install ipywidgets, which Pawl's progress does not need.
+    """
+    warnings.filterwarnings("ignore", "IProgress not found")
+    for name in ("torchao", "torch.utils._pytree", "ray.widgets.util"):
         logging.getLogger(name).addFilter(_is_of_interest)
 
 
 def _is_of_interest(record: logging.LogRecord) -> bool:
-    return not any(text in record.getMessage() for text in ("Failed to load", "is an Enum subclass"))
+    return not any(text in record.getMessage() for text in ("Failed to load", "is an Enum subclass", "ipywidgets"))
 
 
 def runs_here() -> bool:

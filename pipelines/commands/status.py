@@ -16,8 +16,15 @@ from pawl.components.storage.formats import encode_best, encode_parent, encode_s
 from pawl.components.storage.run_directory import RunDirectory
 
 
-def status(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
-    """Return a run's progress, read from its directory alone. `state` is running, finished, failed or stopped."""
+def status(run_dir: str | os.PathLike[str], *others: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return a run's progress, read from its directory alone. `state` is running, finished, failed or stopped.
+
+    For several runs, or a folder of runs, return the keys that are `differing` and each of the `runs`.
+    """
+    if others or not RunDirectory(Path(run_dir)).lineage_file.is_file():
+        from pawl.pipelines.commands.compare import compare
+
+        return compare([run_dir, *others])
     directory = RunDirectory.existing(Path(run_dir))
     is_running = directory.is_in_use()  # Ask first, so that a run which ends meanwhile is not taken for stopped.
     stored, lines, parent = directory.read_state(), directory.metrics.read(), directory.read_lineage().parent

@@ -4,7 +4,7 @@ from pawl.components.core.handles import Batch, Progress, RunHandle
 from pawl.flows.run_flow import run_flow
 from pawl.infra.driver.session import Session
 from pawl.tasks.lifecycle import checkpoint, report
-from pawl.tasks.sampling import generate, score, select, sync_weights
+from pawl.tasks.sampling import generate, score, select, sync_weights, update_curriculum
 from pawl.tasks.training import advantage, logprob, pack, train
 from pawl.tasks.validation import validate
 
@@ -29,9 +29,10 @@ def on_policy_step(run: RunHandle, step: int, progress: Progress) -> Progress:
 
 def _sample_and_score(run: RunHandle, progress: Progress) -> Batch:
     """Sample and grade one round of prompts. With dynamic sampling, add rounds until `select` has enough groups."""
-    algorithm, rounds = Session.of(run).context.recipe.on_policy, [score(run, generate(run, progress))]
-    if algorithm is None or algorithm.dynamic_sampling is None:
-        return rounds[0]
-    while (batch := select(run, rounds)) is None:
+    recipe, rounds = Session.of(run).context.recipe, [score(run, generate(run, progress))]
+    selects = recipe.on_policy and recipe.on_policy.dynamic_sampling
+    while (batch := select(run, rounds) if selects else rounds[0]) is None:
         rounds.append(score(run, generate(run, Progress(progress.step, max(rounds[-1].group_ids) + 1))))
+    if recipe.rollout.curriculum:
+        update_curriculum(run, progress, rounds)
     return batch

@@ -52,7 +52,7 @@ def report(run: RunHandle, progress: Progress, trained: TrainedStep | None, vali
             summary = workers.pools.grader.call_first(GraderWorker.summarise, trained.batch, held_out=False)
         metrics |= summary.metrics | trained.metrics  # The latter win: dynamic sampling saw more than the batch holds.
     timings, peak_memory = reporter.timer.take()
-    metrics |= timings | workers.pools.sampler.take_metrics()
+    metrics |= timings | workers.pools.sampler.take_metrics() | workers.prompt_draws.metrics(step)
     if validation:
         record_basis(context.directory, context.inputs, step)
     reporter.finish_step(step, metrics, peak_memory, summary)

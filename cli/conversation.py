@@ -2,9 +2,10 @@
 
 import io
 import re
+import signal
 import sys
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from pawl.cli.output import print_note
@@ -100,13 +101,32 @@ def _typed(prompt: str) -> str:
     return input()
 
 
+@contextmanager
+def _noting_ctrl_c() -> Iterator[list[int]]:
+    """Note a first Ctrl-C in the list, since an exception may get lost in torch's callbacks. A second one raises."""
+    presses: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        presses.append(number)
+        if len(presses) > 1:
+            raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGINT, note)
+    try:
+        yield presses
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
 def _reply(dialogue: "Dialogue", text: str, is_named: bool, is_typed: bool) -> None:
     try:
         if is_named:
             print(f"[{escaped(dialogue.name)}]", flush=True)
-        with closing(dialogue.stream(text)) as pieces:
+        with _noting_ctrl_c() if is_typed else nullcontext([]) as presses, closing(dialogue.stream(text)) as pieces:
             for piece in pieces:
                 print(escaped(piece), end="", flush=True)
+                if presses:
+                    break
     except KeyboardInterrupt:
         if not is_typed:
             raise

@@ -4,7 +4,7 @@ A chat's recipe keeps only what decides the prompt and the sampling, so it needs
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,7 @@ class ChatSource:
     pins: Pins = NO_PINS
     run: tuple[RunDirectory, int | Path] | None = None  # The step, or else the run's `model/` or `adapter/`.
     overrides: Sequence[str] = ()
-    notes: Sequence[str] = field(default_factory=tuple)
+    notes: Sequence[str] = ()
 
 
 def chat_sources(source: str, against: str | None, overrides: Sequence[str]) -> list[ChatSource]:
@@ -75,7 +75,7 @@ def with_weights(source: ChatSource, scratch: Path) -> Recipe:
     elif is_exported(directory, weights):
         folder = directory.model_folder
     else:
-        moved = [override for override in source.overrides if _sets(override, MOVABLE)]
+        moved = _moves(source.overrides, stored_recipe(directory, weights)["model"]["chat_template"])
         write_checkpoint(directory, weights, moved, folder := scratch, adapter_only=model.lora is not None)
     is_overridden = any(_sets(override, ["model.chat_template"]) for override in source.overrides)
     template = model.chat_template if is_overridden else None  # The folder has the run's own.
@@ -86,6 +86,12 @@ def with_weights(source: ChatSource, scratch: Path) -> Recipe:
     else:
         model = replace(model, name=str(folder), revision=None, tokenizer=None, chat_template=template, lora=None)
     return replace(source.recipe, model=model)
+
+
+def _moves(overrides: Sequence[str], template: str | None) -> list[str]:
+    """Return the overrides that say where a run's files have moved. A template is one only if the run's is gone."""
+    is_gone = template and template.startswith("/") and not Path(template).exists()
+    return [x for x in overrides if _sets(x, MOVABLE) and (is_gone or not _sets(x, ["model.chat_template"]))]
 
 
 def _checked(override: str) -> str:
@@ -130,6 +136,8 @@ def _of_run(name: str, overrides: Sequence[str]) -> ChatSource | None:
     trained = typed_recipe(stored_recipe(directory, step), str(directory.recipe_file))
     if trained.algorithm.spec.model_head == "score":
         raise InputError(f"{name} is a reward model, which gives a score and writes no text")
+    if _given(overrides, "model.lora.base") or (_given(overrides, "model.lora.adapter") and not trained.model.lora):
+        raise InputError(f"{name} is talked to as it was trained", key="model.lora")
     recipe = _recipe(_chat_settings(trained), overrides)
     lora = recipe.model.lora
     # Adapters that start at zero change nothing, unless they come with another base or more tokens.

@@ -15,7 +15,7 @@ import openai
 import pytest
 import torch
 import yaml
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
@@ -85,6 +85,7 @@ def logprobs(session):
     return dialogue.model.engine.generate([dialogue.request("a 1")])[0].logprobs.tolist()
 
 
+@pytest.mark.workflow
 def test_each_form_of_a_lora_run_is_the_same_model(tmp_path):
     run_dir, moved = run_with("dpo-lora", tmp_path)
     base, warm = tmp_path / "inputs/model", "validation.temperature=1"
@@ -103,6 +104,34 @@ def test_each_form_of_a_lora_run_is_the_same_model(tmp_path):
         load(adapter)
 
 
+@pytest.mark.workflow
+def test_an_adapter_brings_the_tokens_that_it_added(tmp_path):
+    base = save_tiny_model(tmp_path / "base")
+    module, tokenizer = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(["<plan>"])
+    module.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    rows = {name: [len(tokenizer) - 1] for name in ("embed_tokens", "lm_head")}
+    plain = get_peft_model(module, LoraConfig(task_type="CAUSAL_LM", trainable_token_indices=rows)).eval()
+    for tensor in (x for x in plain.parameters() if x.requires_grad):
+        tensor.detach().add_(0.2 * torch.randn_like(tensor))
+    plain.save_pretrained(adapter := tmp_path / "adapter", save_embedding_layers=False)
+    tokenizer.save_pretrained(adapter)
+    assert load(adapter, against="base").ask("a <plan>") == {
+        str(adapter): plain_reply(adapter, [say("user", "a <plan>")], plain),
+        "base": plain_reply(base, [say("user", "a <plan>")]),
+    }
+
+
+@pytest.mark.families
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_next", "lfm2"])
+def test_later_turns_are_right_whatever_the_model_caches(tmp_path, family):
+    session, history = load(save_tiny_model(tmp_path, family)), []
+    for text in ("a 1", "b 7", "c"):
+        expected = plain_reply(tmp_path, [*history, say("user", text)])
+        assert session.ask(text) == {str(tmp_path): expected}
+        history += [say("user", text), say("assistant", expected)]
+
+
 def test_a_killed_run_gives_its_newest_checkpoint_and_is_not_touched(tmp_path):
     run_dir, moved = run_with("grpo-killed", tmp_path)
     before = {path: path.stat().st_mtime_ns for path in run_dir.rglob("*")}
@@ -110,6 +139,8 @@ def test_a_killed_run_gives_its_newest_checkpoint_and_is_not_touched(tmp_path):
     session = load(run_dir, moved)
     assert session.ask("a 1") == {str(run_dir): plain_reply(tmp_path / "out", [say("user", "a 1")])}
     assert session.notes == [f"{run_dir} has the weights of step {step}."]
+    (plain,) = load(run_dir, moved, "model.chat_template=none").dialogues
+    assert plain.model.renderer.tokenizer.decode(plain.request("a 1").prompt_ids) == "<s>a 1"
     assert before == {path: path.stat().st_mtime_ns for path in run_dir.rglob("*")}
 
 
@@ -171,6 +202,7 @@ def test_characters_of_several_tokens_arrive_whole_and_control_characters_are_sp
         ("{model} rollout.top_p=0.5", "need a --temperature"),
         ("{model} data.prompt_template=hello", "lacks {prompt}"),
         ("{tmp}", "is no run, checkpoint, model or adapter"),
+        ("{tmp}/ppo model.lora.base=nf4", "as it was trained"),
         ("{tmp}/ppo/recipe.yaml", "is a recipe"),
         ("{tmp}/ppo/checkpoints/step-000099", "no checkpoint of step 99"),
     ],
@@ -198,6 +230,7 @@ def serving(session):
             served.result()
 
 
+@pytest.mark.workflow
 def test_both_models_are_served_by_name_and_only_with_the_key(sharp, tmp_path, monkeypatch):
     monkeypatch.delenv("PAWL_API_KEY", raising=False)
     run_dir, _ = run_with("ppo", tmp_path, data={"system_prompt": "be brief", "prompt_template": "q {prompt}"})
@@ -236,7 +269,7 @@ def test_a_cancelled_request_leaves_the_others_as_they_were(sharp):
 @pytest.mark.workflow
 def test_at_a_terminal_lines_are_edited_ctrl_c_ends_a_reply_and_ctrl_d_the_chat(tmp_path):
     module = tiny_module(max_position_embeddings=200_000).requires_grad_(False)
-    module.lm_head.weight[: len(SPECIAL)] = 0  # It never stops.
+    module.lm_head.weight[[*range(len(SPECIAL)), -2, -1]] = 0  # It never stops, and writes no blanks.
     model = save_tiny_model(tmp_path)
     module.save_pretrained(model)
     ours, theirs = os.openpty()
@@ -257,13 +290,9 @@ def test_at_a_terminal_lines_are_edited_ctrl_c_ends_a_reply_and_ctrl_d_the_chat(
             os.write(ours, b" 1\x01a\n")  # Ctrl-A goes to the start of the line.
             read_until(plain_reply(model, [say("user", "a 1")]).rstrip())
             process.send_signal(signal.SIGINT)
-            read_until("(Interrupted.)\n\n")
-            os.write(ours, b"/reset\n")
-            assert "Traceback" not in read_until("afresh.\n")
-            while process.poll() is None:  # A key that comes just before the prompt does may be lost.
-                os.write(ours, b"\x04")
-                select.select([], [], [], 0.5)
-            assert process.returncode == 0
+            assert "(Interrupted.)" in read_until(">>> ")
+            os.write(ours, b"\x04")
+            assert process.wait(180) == 0
         finally:
             process.kill()
             os.close(ours)

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from pawl import pipelines
 from pawl.cli.commands.evaluate import evaluation_report
 from pawl.cli.main import main
+from pawl.components.errors import InputError
 from pawl.components.records import Sampling
 from pawl.components.trainers.snapshot import StoredSnapshot
 from pawl.pipelines.commands.evaluate import score_models
@@ -69,6 +70,7 @@ def test_an_sft_recipe_gives_the_plain_loss(toy, tmp_path):
     assert result["validation/loss"] == pytest.approx(-torch.cat(logprobs).mean().item(), rel=1e-5)
 
 
+@pytest.mark.workflow
 def test_an_sft_recipe_shows_what_each_model_writes_beside_the_expected_answer(toy, tmp_path, capsys):
     recipe, overrides = family_recipe("sft", toy, tmp_path, "data.system_prompt=be brief")
     sharp, files = tmp_path / "sharp", ["--samples", f"{tmp_path}/samples.jsonl", "--output", f"{tmp_path}/out.json"]
@@ -86,10 +88,16 @@ def test_an_sft_recipe_shows_what_each_model_writes_beside_the_expected_answer(t
     assert all(text in printed for text in ("prompt:   \\x1b[2J", "expected: no", written[0].split()[0], "base:"))
 
 
+@pytest.mark.workflow
 def test_pairs_and_running_text_are_answered_and_retraining_writes_nothing(toy, tmp_path):
     recipe, overrides = family_recipe("dpo", toy, tmp_path)
     (pair,) = pipelines.evaluate(recipe, *overrides, show=1)["generations"]
     assert (pair["prompt"], pair["expected"], pair["rejected"]) == ("k 1", "111", "xyk")
+    labelled = [{"prompt": x, "completion": x * 2, "label": x != "a"} for x in "abc"]
+    kto = pipelines.evaluate(recipe, "algorithm.type=kto", data=write_rows(tmp_path / "kto.jsonl", labelled), show=4)
+    assert [x["expected"] for x in kto["generations"]] == ["bb", "cc"]
+    with pytest.raises(InputError, match="writes text"):
+        pipelines.evaluate(recipe, "algorithm.type=reward_model", show=1)
     recipe, overrides = family_recipe("sft", toy, tmp_path)
     rows = write_rows(tmp_path / "text.jsonl", [{"text": "abcdefgh"}])
     (text,) = pipelines.evaluate(recipe, *overrides, data=rows, show=4)["generations"]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 
 import pytest
@@ -14,16 +15,20 @@ from pawl import pipelines
 from pawl.cli.main import main
 from pawl.components.config.model import ModelSettings
 from pawl.components.errors import InputError
-from pawl.components.models.files import find_model, model_digest
+from pawl.components.models.edited_folders import restore_stated_config
+from pawl.components.models.files import find_model, model_digest, policy_class
 from pawl.components.models.language_model import LanguageModel
 from pawl.components.models.model_source import ModelSource
 from pawl.components.recipe.load import load_recipe
+from pawl.components.runs.export import state_precision
 from pawl.components.runs.model_card import model_card
 from pawl.components.storage.run_directory import RunDirectory
 from pawl.components.trainers.checkpoint_export import round_model
 from tests.hub import hub  # noqa: F401
 from tests.stored_runs import copy_run
 from tests.tiny import tiny_module
+from tests.tiny_releases import RELEASES
+from tests.tiny_vlm import save_tiny_vlm
 
 WEIGHTS = "model.safetensors"
 
@@ -85,6 +90,20 @@ def test_what_transformers_keeps_in_float32_is_not_rounded(tmp_path, family, dty
     plain = AutoModelForCausalLM.from_pretrained(tmp_path / "exact", dtype=dtype).state_dict()
     torch.testing.assert_close(ours, plain, atol=0, rtol=0)
     assert {x.dtype for x in ours.values()} == {dtype, torch.float32}
+
+
+@pytest.mark.families
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_multimodal_release_is_rounded_whole_and_every_part_of_its_config_says_so(tmp_path, release):
+    exact, out = save_tiny_vlm(tmp_path / "exact", release), tmp_path / "out"
+    files = find_model(settings := ModelSettings(name=str(exact)), True)
+    round_model(ModelSource(policy_class(files), files, settings, torch.float32), out, torch.bfloat16)
+    restore_stated_config(out, exact, {})
+    state_precision(out, "bfloat16")
+    before, after, config = load_file(exact / WEIGHTS), load_file(out / WEIGHTS), (out / "config.json").read_text()
+    torch.testing.assert_close(after, {name: x.to(after[name].dtype) for name, x in before.items()}, atol=0, rtol=0)
+    assert sum(x.nbytes for x in after.values()) < 0.55 * sum(x.nbytes for x in before.values())
+    assert set(re.findall(r'"(?:torch_)?dtype": "(\w+)"', config)) == {"bfloat16"} and str(tmp_path) not in config
 
 
 def test_a_weight_beyond_float16_is_refused(tmp_path):

@@ -18,6 +18,7 @@ from pawl.components.metrics.model_comparison import Results, side_by_side
 from pawl.components.models.files import find_files
 from pawl.components.recipe.load import load_recipe
 from pawl.components.recipe.overrides import Override, override_texts
+from pawl.components.recipe.python_values import as_plain
 from pawl.components.records import Row
 from pawl.components.runs.inputs import open_held_out
 from pawl.components.runs.stored_recipes import stored_pins, stored_recipe
@@ -38,7 +39,7 @@ def evaluate(
     *overrides: Override,
     model: PathText | None = None,
     against: PathText | None = None,
-    data: PathText | None = None,
+    data: PathText | Any = None,
     k: int | None = None,
     output: PathText | None = None,
     samples: PathText | None = None,
@@ -47,13 +48,14 @@ def evaluate(
     """Return a model's `validation/` metrics. With `against`, add that model's `against/` and the `difference/`.
 
     `source` is a recipe, a run, a checkpoint or a model. `model` and `against` are one of the last three, or `base`
-    for the recipe's. `data` replaces the held-out rows, and `k` is the samples for each. `output` is a file for the
-    metrics, and `samples` one for a line per sample.
+    for the recipe's. `data`, a file or rows, replaces the held-out rows, and `k` is the samples for each. `output` is a
+    file for the metrics, and `samples` one for a line per sample.
 
     With `show`, the result also has `generations`: what the models write for that many rows. None means a few rows
     for an offline algorithm, whose metrics say nothing about text, and otherwise none.
     """
     settings = override_texts(overrides)
+    data = as_plain(data, "data.validation.name")
     recipe, source_model = _recipe_and_model(source, settings, data, k)
     writes_text = recipe.algorithm.spec.model_head == "language"
     if show is None:

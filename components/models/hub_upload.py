@@ -64,7 +64,7 @@ def upload(folder: Path, names: Sequence[str], repository: str, public: bool, ti
         before = api.model_info(repository)
         _require_visibility(before, public)  # It may have been made while the export was written.
         stale = _matching(_files_of(before) - set(names), _SHADOWING)
-        operations = [*map(CommitOperationDelete, stale), *additions]
+        operations: list[Any] = [*map(CommitOperationDelete, stale), *additions]
         api.create_commit(repository, operations, commit_message=title, parent_commit=before.sha)
         if skipped := set(names) - _files_of(api.model_info(repository)):
             raise PawlError(f"the Hub left out {min(skipped)}, as it does for a file in the repository's .gitignore")

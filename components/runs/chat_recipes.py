@@ -21,8 +21,9 @@ from pawl.components.models.files import find_files, load_tokenizer
 from pawl.components.models.weight_files import read_mapping
 from pawl.components.recipe.load import apply_override, typed_recipe
 from pawl.components.runs.stored_recipes import stored_pins, stored_recipe
-from pawl.components.runs.weights import BASE, MOVABLE, chosen_step, find_run, is_exported, write_checkpoint
+from pawl.components.runs.weights import BASE, MOVABLE, chosen_step, is_exported, write_checkpoint
 from pawl.components.storage.run_directory import RunDirectory
+from pawl.components.storage.run_paths import find_run
 
 _SAMPLING = ("temperature", "top_k", "top_p")
 _OWN_KEYS = (*MOVABLE, "model.lora.base", "model.config_overrides")  # An override of these is about the source alone.

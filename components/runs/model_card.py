@@ -87,6 +87,8 @@ def _on_adapters(lora: LoraSettings, adapter_only: bool) -> Iterator[str]:
 
 def _sources(recipe: Recipe, lineage: Lineage, step: int) -> dict[str, str | None]:
     sources = {"run": lineage.run_id, "base model's commit": lineage.model_commit}
+    for key, source in lineage.source_runs.items():
+        sources[f"run in `{key}`"] = f"{source.run_id} at step {source.step}"
     for index, teacher in enumerate(lineage.teachers):
         sources[f"teacher {index}"] = teacher.name if teacher.commit else Path(teacher.name).name
     sources |= {f"SHA-256 of the {_OF_THE_BASE.get(name, name)}": value for name, value in lineage.hashes.items()}

@@ -1,6 +1,5 @@
 """The weights of a run or a checkpoint, as a folder in Hugging Face format."""
 
-import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,16 +19,6 @@ from pawl.components.storage.run_directory import RunDirectory
 BASE = "base"  # As a model's name, it stands for the model that training began with.
 # The keys that say where a run's files have moved.
 MOVABLE = ("model.name", "model.revision", "model.tokenizer", "model.chat_template", "model.lora.adapter")
-
-
-def find_run(path: Path) -> tuple[RunDirectory, int | None] | None:
-    """Return the run that a path names and, if it names a checkpoint, the step. Return None for other paths."""
-    path = Path(os.path.normpath(path.absolute()))
-    if RunDirectory(path).lineage_file.is_file():
-        return RunDirectory(path), None
-    directory, number = RunDirectory(path.parent.parent), path.name.removeprefix("step-")
-    is_checkpoint = path.parent == directory.checkpoints.folder and number.isdigit()
-    return (directory, int(number)) if is_checkpoint and directory.lineage_file.is_file() else None
 
 
 def chosen_step(directory: RunDirectory, wanted: int | None) -> int:

@@ -22,8 +22,9 @@ from pawl.components.recipe.python_values import as_plain
 from pawl.components.records import Row
 from pawl.components.runs.inputs import open_held_out
 from pawl.components.runs.stored_recipes import stored_pins, stored_recipe
-from pawl.components.runs.weights import BASE, chosen_step, find_run, model_folder
+from pawl.components.runs.weights import BASE, chosen_step, model_folder
 from pawl.components.storage.outputs import OutputFile, is_evaluation_metrics, is_evaluation_samples
+from pawl.components.storage.run_paths import find_run
 from pawl.infra.process.environment import prepare_environment
 from pawl.infra.remote.dvc_data import read_repository
 from pawl.pipelines.launch.recipe_source import RecipeSource, resolve_recipe

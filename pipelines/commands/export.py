@@ -13,9 +13,10 @@ from pawl.components.recipe.overrides import Override, override_texts
 from pawl.components.runs.export import state_precision
 from pawl.components.runs.model_card import model_card
 from pawl.components.runs.stored_recipes import stored_recipe
-from pawl.components.runs.weights import MOVABLE, chosen_step, copy_model, find_run, is_exported, write_checkpoint
+from pawl.components.runs.weights import MOVABLE, chosen_step, copy_model, is_exported, write_checkpoint
 from pawl.components.storage.outputs import OutputFolder
 from pawl.components.storage.run_directory import RunDirectory
+from pawl.components.storage.run_paths import find_run
 from pawl.infra.process.environment import prepare_environment
 
 _PRECISIONS = ("float32", "bfloat16", "float16")

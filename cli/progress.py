@@ -44,8 +44,10 @@ class ProgressPrinter(Display):
 
     def show_note(self, note: str) -> None:
         with _ignoring_lost_reader():
-            if self._terminal:
-                self._terminal.print(getattr(note, "private", note), "yellow" if isinstance(note, WarningNote) else "")
+            if self._terminal and isinstance(note, WarningNote):
+                self._terminal.warn(note)
+            elif self._terminal:
+                self._terminal.print(for_output(note))
             else:
                 print(for_output(note), flush=True)
 

@@ -39,6 +39,9 @@ class Terminal:
     def print(self, text: str, style: str = "") -> None:
         self._console.print(Text(text, style))
 
+    def warn(self, text: str) -> None:
+        self._console.print(Text(text, "yellow"), soft_wrap=False)
+
     def print_step(self, event: StepFinished) -> None:
         for line, style in self._table.lines(event, self._display.has_kl, self._console.width):
             self.print(line, style)

@@ -124,11 +124,11 @@ def _entropy_explosion(run: _Evidence) -> Iterator[Diagnosis]:
 def _entropy_collapse(run: _Evidence) -> Iterator[Diagnosis]:
     if len(curve := run.curve("train/entropy")) < 4:
         return
-    start, end = curve.ends(_LEVEL_STEPS)[0], curve[-3:]
-    if max(end.values) > min(0.1, start.mean / 10) or (run.latest("train/groups/mixed") or 0) > 0.1:
+    start = curve.ends(_LEVEL_STEPS)[0]
+    steps = len(list(takewhile(lambda x: x < min(0.1, start.mean / 10), reversed(curve.values[-_TREND_STEPS:]))))
+    if not steps or (run.latest("train/groups/mixed", min(steps, 3)) or 0) > 0.1:
         return
     # A policy that has solved its task is rightly certain. Below 0, a reward does not say which answers are wrong.
-    steps = sum(1 for _ in takewhile(lambda x: x <= 0.1, reversed(curve.values[-_TREND_STEPS:])))
     (_, correct), (name, held_out, _) = run.correctness("train"), run.held_out_score()
     if correct and max(correct.values) <= 1:
         wrong = 1 - correct[-steps:].mean
@@ -136,9 +136,10 @@ def _entropy_collapse(run: _Evidence) -> Iterator[Diagnosis]:
         wrong = run.latest("train/groups/all_wrong", steps) or 0
     else:
         return
-    if wrong >= 0.4 and not (name == "accuracy" and held_out.values[-1] > 0.75):
+    least = 0.9 if steps < 3 else 0.4 if steps < 10 else 0.3  # A few steps may have drawn hard prompts.
+    if wrong >= least and not (name == "accuracy" and held_out.values[-1] > 0.75):
         message = (
-            f"Entropy vanished, from {start} to {end}, while {wrong:.0%} of the prompts are answered wrongly. "
+            f"Entropy vanished, from {start} to {curve[-min(steps, 3) :]}, while {wrong:.0%} of the answers are wrong. "
             "A prompt's samples no longer differ, so nothing more is learnt."
         )
         yield Diagnosis("entropy_collapse", "collapse", message, run.example())
@@ -161,14 +162,14 @@ def _same_output(run: _Evidence) -> Iterator[Diagnosis]:
         if len(steps) < 2 or (last := steps[-1]).prompts < 4:
             continue
         same = last.commonest()
+        if name == "held-out" and len(same) <= 0.6 * len(last.rows) and last.step == run.lines[-1]["step"]:
+            return
         before, now = (Stretch([x.step], [len(x.commonest()) / len(x.rows)], [len(x.rows)]) for x in (steps[0], last))
         if now.mean < 0.8 or before.mean > 0.6 or rise(before, now) < 2.4:
             continue
         graded = StepSamples(last.step, same).graded
-        best = max((row["reward"] for some in steps for row in some.graded), default=0)
-        wrong = sum(
-            row["correct"] is False if row.get("correct") is not None else row["reward"] < best for row in graded
-        )
+        best = max((row["reward"] for some in (*run.training, *run.held_out) for row in some.graded), default=0)
+        wrong = sum(row.get("correct") is False or row["reward"] <= 0 or row["reward"] < best / 2 for row in graded)
         message = (
             f"One output answers every prompt: {len(same)} of {len(last.rows)} {name} samples of step {last.step} are "
             f"the same text, against {before.mean:.0%} at step {steps[0].step}."
@@ -176,8 +177,8 @@ def _same_output(run: _Evidence) -> Iterator[Diagnosis]:
         if wrong >= len(graded) / 4:
             yield Diagnosis("same_output", "collapse", message, _shown(same[0]))
             return
-        if now.mean == 1 and last.prompts >= fewest_if_right and not wrong:
-            message += " It earns the reward on all of them, so the reward may not depend on the prompt."
+        if last.prompts >= fewest_if_right and (now.mean == 1 or len({row["reward"] for row in graded}) > 1):
+            message += " It is rewarded, so the reward may not check the answer against the prompt."
             yield Diagnosis("same_output", "gamed reward", message, _shown(same[0]))
             return
 

@@ -16,7 +16,7 @@ _SAMPLING = (
     "advantages/min advantages/max masked_samples"
 )
 _POLICY_GRADIENT = (
-    "kl_penalty token_mult_prob_error gen_kl_error policy_kl_error js_divergence_error probs_ratio probs_ratio_clamped "
+    "token_mult_prob_error gen_kl_error policy_kl_error js_divergence_error probs_ratio probs_ratio_clamped "
     "probs_ratio_min probs_ratio_max clipped_share approx_entropy sampling_importance_ratio filtered_share"
 )
 _CRITIC = "loss grad_norm lr values_mean returns_mean explained_var vf_clipfrac"
@@ -29,13 +29,16 @@ _LOWER = re.compile(r"loss$|teacher_gap$|_kl$|kl_common$|l1_uncommon$|truncation
 def logged_metrics(recipe: Recipe) -> set[str]:
     """Return the names that `metrics.jsonl` will have, apart from timings and the components of rewards."""
     algorithm, output = recipe.on_policy, recipe.algorithm.spec.teacher_output
-    train, held_out, both = [_UPDATES], ["samples"], []
+    train, held_out, both = [_UPDATES], ["samples"], list[str]()
     if algorithm:
+        has_advantages = output != "top_k" or vars(algorithm).get("reward_coef")
         rules: list[tuple[object, list[str], str]] = [
             (True, train, _SAMPLING),
             (True, both, _GRADING),
             (True, held_out, "avg_length"),
-            (output != "top_k" or vars(algorithm).get("reward_coef"), train, _POLICY_GRADIENT),
+            (has_advantages, train, _POLICY_GRADIENT),
+            (has_advantages and (algorithm.kl_coef or algorithm.kl.applied_to == "loss"), train, "kl_penalty"),
+            (recipe.rollout.curriculum, train, "curriculum/new curriculum/skipped curriculum/set_aside"),
             (has_rewards(recipe, "train"), train, "reward reward_range groups/all_wrong groups/mixed groups/all_right"),
             (has_rewards(recipe, "validation"), held_out, "reward accuracy pass_k graded_rows correct_samples"),
             (algorithm.shaping != type(algorithm.shaping)(), train, "shaped_reward max_seq_mult_prob_error"),
@@ -57,9 +60,16 @@ def logged_metrics(recipe: Recipe) -> set[str]:
     rules += [
         (output == "top_k", of_loss, "kd_loss forward_kl reverse_kl"),
         (output == "top_k" and not algorithm, both, "ce_loss"),
-        (output == "hidden_states", of_loss, "kd_loss ce_loss kl_common l1_uncommon teacher_coverage"),
+        (output == "hidden_states", of_loss, "ce_loss"),
         (balances_experts(recipe), train, "load_balancing_loss"),
     ]
+    for index, teacher in enumerate(recipe.teachers if output == "hidden_states" else ()):
+        is_gold = teacher.projection is not None and "gold" in (
+            teacher.method or vars(recipe.algorithm)["divergence"].method
+        )
+        own = ["kd_loss", "teacher_coverage", *(["kl_common", "l1_uncommon"] if is_gold else [])]
+        prefix = f"teacher_{index}/" if len(recipe.teachers) > 1 else ""
+        rules.append((True, of_loss, " ".join(prefix + name for name in own)))
     for applies, names, more in rules:
         names += [more] if applies else []
     sections = {"train": train + both} | ({"validation": held_out + both} if recipe.data.has_validation else {})
@@ -101,7 +111,7 @@ def stopping_conflicts(recipe: Recipe) -> Iterator[str]:
     is_component = name.startswith("rewards/") and f"{section}/reward" in logged
     if section == "validation" and not recipe.data.has_validation:
         yield f"train.early_stopping.metric {metric} needs data.validation or data.validation_split"
-    elif not is_component and re.sub(r"/teacher_\d+/", "/", metric) not in logged:
+    elif not is_component and metric not in logged:
         close = sorted(x for x in logged if x.endswith(f"/{metric}")) or difflib.get_close_matches(metric, logged, 3)
         advice = f"Did you mean {' or '.join(close)}?" if close else "The manual's page on metrics lists the names."
         yield f"train.early_stopping.metric: this run never logs {metric}. {advice}"

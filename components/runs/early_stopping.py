@@ -57,6 +57,12 @@ class EarlyStopping:
             self._add(line)
         self.standing = self._judge()
 
+    def lacks_metric(self, line: Mapping[str, Any]) -> str | None:
+        """Return the rule's metric if a step should have it and does not, as when a reward drops a component."""
+        metric = self._rule and self._rule.metric
+        is_due = "validation/samples" in line if str(metric).startswith("validation/") else has_update(line)
+        return metric if is_due and metric not in line else None
+
     def record(self, line: Mapping[str, Any]) -> None:
         self.standing = self._judge() if self._add(line) else Standing(self.standing.best)
 

@@ -74,7 +74,8 @@ class Reporter:
         self._context.directory.metrics.append(step, metrics)
         self.last_finished_step = step
         self.health.record(step, metrics)
-        self._stopping.record({"step": step, **metrics})
+        line = {"step": step, **metrics}
+        self._stopping.record(line)
         self._store_best()
         # Memory goes only to the trackers, so that the files of two equal runs differ in nothing but timings.
         shown = with_display_names(metrics | peak_memory)
@@ -82,7 +83,9 @@ class Reporter:
         self._tracker.log(StepReport(step, numbers, summary.histograms, summary.examples, self.flow_runs.innermost))
         event = StepFinished(step, self._context.total_steps, metrics)
         self.notify(event)
-        self._warnings.record({"step": step, **metrics})
+        self._warnings.record(line)
+        if absent := self._stopping.lacks_metric(line):
+            self._warnings.say_once("no metric", f"Step {step} has no {absent}. Early stopping skips such steps.")
         self._call_back(Step(self._context.directory, event))
 
     def _call_back(self, step: Step) -> None:

@@ -27,6 +27,10 @@ class Warnings:
         example = ""
         for found in self._diagnoser.diagnose(self._lines):
             if found.kind not in self._said:
-                self._said.add(found.kind)
                 shown, example = "" if found.example == example else found.example, found.example
-                self._notify(WarningNote(f"{found.title} at step {line['step']}: {found.message} {shown}".strip()))
+                self.say_once(found.kind, f"{found.title} at step {line['step']}: {found.message} {shown}".strip())
+
+    def say_once(self, kind: str, message: str) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            self._notify(WarningNote(message))

@@ -86,6 +86,13 @@ def test_one_output_that_earns_every_reward_is_gaming():
     assert (found.kind, found.category) == ("same_output", "gamed reward")
 
 
+def test_one_output_that_earns_nothing_is_a_collapse():
+    before = samples(0, [(str(n), 0.0) for n in range(8)])
+    lines = run(4, entropy=(1.5, 1.9, 0.25, 0.02), groups__mixed=(0.6, 0), groups__all_wrong=(0.3, 1))
+    found = diagnose_run(lines, held_out=[before, samples(4, [("A A A", 0.0)] * 8)])
+    assert [(x.kind, x.category) for x in found] == [("entropy_collapse", "collapse"), ("same_output", "collapse")]
+
+
 def test_a_model_that_learns_to_answer_briefly_and_correctly_is_not_accused():
     brief = {"truncation_rate": (0.6, 0), "mean_gen_tokens_per_sample": (30, 2), "groups__all_wrong": (0.3, 0)}
     lines = run(30, reward=(0.1, 1, 1), **CERTAIN, **brief)

@@ -66,8 +66,8 @@ class _Evidence:
 
     def correctness(self, section: str) -> tuple[str, Stretch]:
         """Return the name and values of the component that means a correct answer, which are empty if none does."""
-        prefix = f"{section}/rewards/"
-        names = sorted({name.removeprefix(prefix) for line in self.lines for name in line if name.startswith(prefix)})
+        prefix, recent = f"{section}/rewards/", [x for x in self.lines if f"{section}/reward" in x][-_TREND_STEPS:]
+        names = sorted({name.removeprefix(prefix) for line in recent for name in line if name.startswith(prefix)})
         named = [x for x in names if x in self.correct_names] or [x for x in names if _MEANS_CORRECT.search(x)]
         return (named[0], self.curve(prefix + named[0])) if named else ("", Stretch())
 

@@ -10,6 +10,8 @@ from pawl.components.errors import InputError
 from pawl.components.storage.logs import Lines
 from pawl.components.storage.run_directory import RunDirectory
 
+_NO_REASON = "a callback asked for it"
+
 
 class Rollout(TypedDict):
     """One sample, as a line of `rollouts/` or `validation/` holds it."""
@@ -56,9 +58,9 @@ class Step:
         """The held-out samples, if the step was validated."""
         return self._read(held_out=True)
 
-    def stop(self, reason: str = "a callback asked for it") -> None:
+    def stop(self, reason: str = _NO_REASON) -> None:
         """End the run after this step. It saves, exports its model and returns, with `reason` in its status."""
-        self.stop_reason = str(reason) or "a callback asked for it"
+        self.stop_reason = "".join(char if char.isprintable() else " " for char in str(reason)) or _NO_REASON
 
     def _read(self, held_out: bool) -> list[Rollout]:
         return cast(list[Rollout], Lines(self._directory.rollouts_file(self.step, held_out)).read())

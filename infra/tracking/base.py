@@ -6,9 +6,15 @@ from uuid import UUID
 
 from pawl.components.metrics.summary import Histogram
 from pawl.components.records import Row
+from pawl.components.report.page import PAGE_NAME
 
 RunStatus = Literal["FINISHED", "FAILED", "KILLED"]
 TABLE_COLUMNS = ("group_id", "prompt", "completion", "reward", "advantage", "finish_reason", "error")
+
+
+def page_link(mlflow_run: str) -> str:
+    """Return the address at which MLflow's UI shows a run's HTML report, given the address of the run."""
+    return f"{mlflow_run}/artifacts/{PAGE_NAME}"
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,15 @@ from pawl.components.config.section import as_mapping, flatten
 from pawl.components.core import files
 from pawl.components.metrics.sample_scores import with_display_names
 from pawl.components.metrics.summary import Histogram
+from pawl.components.report.page import PAGE_NAME, is_report
 from pawl.components.storage.run_directory import RunDirectory
 from pawl.infra.services.mlflow_server import mlflow_ui
 from pawl.infra.services.mlflow_store import connect
-from pawl.infra.tracking.base import RunStatus, StepReport
+from pawl.infra.tracking.base import RunStatus, StepReport, page_link
 from pawl.infra.tracking.mlflow_run import find_or_create_run, lineage_tags
 
 _IN_EVERY_STEP = "timing/train/total_step_time"
+_DESCRIPTION = "mlflow.note.content"
 _OPENING_SECONDS = 60
 _STEPS_PER_TABLE = 200  # MLflow rewrites a table to append to it, so none may grow without end.
 _LONGEST_NAME = 230
@@ -65,8 +67,8 @@ class MlflowSink:
             self._client = connect(logging.mlflow_tracking_uri)
             run = find_or_create_run(self._client, logging, self._directory)
             self._run_id = run.info.run_id
-            ui = mlflow_ui(logging.mlflow_tracking_uri)
-            self._link = f"{ui}/#/experiments/{run.info.experiment_id}/runs/{self._run_id}"
+            self._route = f"#/experiments/{run.info.experiment_id}/runs/{self._run_id}"
+            self._link = f"{mlflow_ui(logging.mlflow_tracking_uri)}/{self._route}"
         finally:
             self._tried_opening.set()
         self._client.update_run(self._run_id, "RUNNING", logging.mlflow_run_name)
@@ -99,6 +101,11 @@ class MlflowSink:
         self._catch_up(before=None)
         self._client.log_artifact(self._run_id, str(self._directory.lineage_file))
         self._client.set_terminated(self._run_id, outcome)
+        if outcome == "FINISHED" and is_report(page := self._directory.path / PAGE_NAME):
+            self._client.log_artifact(self._run_id, str(page))
+            if _DESCRIPTION not in self._client.get_run(self._run_id).data.tags:  # The user may have written one.
+                # The link has no host, since the local UI's port can change.
+                self._client.set_tag(self._run_id, _DESCRIPTION, f"[Open the report]({page_link(self._route)})")
 
     def _log_examples(self, report: StepReport) -> None:
         """Add the examples to a table. `log_table` fetches all earlier rows, so it only starts or reopens a table."""

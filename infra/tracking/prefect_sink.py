@@ -1,12 +1,16 @@
-"""The Prefect sink: an artifact on each step's flow run, with its metrics, a few samples and a link to MLflow."""
+"""The Prefect sink: an artifact for each step, with its metrics and a few samples, and a link to the run's report."""
 
 import re
 from collections.abc import Callable
+from pathlib import Path
+from uuid import UUID
 
 from prefect import get_client
 from prefect.client.schemas.actions import ArtifactCreate
 
-from pawl.infra.tracking.base import RunStatus, StepReport
+from pawl.components.report.page import PAGE_NAME, is_report
+from pawl.components.storage.run_directory import RunDirectory
+from pawl.infra.tracking.base import RunStatus, StepReport, page_link
 
 _SHOWN = (
     *(f"train/{name}" for name in ("reward", "loss", "accuracy", "lr", "grad_norm", "entropy", "kl_penalty")),
@@ -21,7 +25,8 @@ _LONGEST_TEXT = 2000
 class PrefectSink:
     name = "Prefect"
 
-    def __init__(self, mlflow_link: Callable[[], str | None]) -> None:
+    def __init__(self, directory: RunDirectory, mlflow_link: Callable[[], str | None]) -> None:
+        self._directory = directory
         self._mlflow_link = mlflow_link
 
     def open(self) -> None:
@@ -35,7 +40,21 @@ class PrefectSink:
         self._client.create_artifact(artifact)
 
     def close(self, outcome: RunStatus) -> None:
-        self._client.__exit__(None, None, None)
+        try:
+            page, flow_run = self._directory.path / PAGE_NAME, self._directory.read_state().flow_run
+            if outcome == "FINISHED" and flow_run and is_report(page):
+                note = report_note(page, self._mlflow_link())
+                self._client.create_artifact(
+                    ArtifactCreate(type="markdown", key="report", data=note, flow_run_id=UUID(flow_run))
+                )
+        finally:
+            self._client.__exit__(None, None, None)
+
+
+def report_note(page: Path, mlflow_link: str | None) -> str:
+    """Return the way to a run's report. The link leads to MLflow, since no web page may link to a local file."""
+    link = [f"[Open the report]({page_link(mlflow_link)}) in MLflow."] if mlflow_link else []
+    return "\n\n".join([*link, "The run's directory has it as a file:", _verbatim(str(page))])
 
 
 def step_page(report: StepReport, mlflow_link: str | None) -> str:

@@ -23,7 +23,7 @@ def build_sinks(recipe: Recipe, directory: RunDirectory, artifacts: bool = False
     if artifacts:
         from pawl.infra.tracking.prefect_sink import PrefectSink
 
-        yield PrefectSink(mlflow.link)
+        yield PrefectSink(directory, mlflow.link)
     if recipe.logging.tensorboard:
         from pawl.infra.tracking.tensorboard_sink import TensorBoardSink
 

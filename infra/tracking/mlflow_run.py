@@ -37,6 +37,9 @@ def lineage_tags(directory: RunDirectory) -> dict[str, str]:
         for index, origin in enumerate(origins[:_TAGGED_FILES]):
             prefix = f"data.{role}.{index}" if len(origins) > 1 else f"data.{role}"
             tags |= {f"{prefix}.{name}": value for name, value in origin.items()}
+    for key, source in lineage.source_runs.items():
+        prefix = "started_from" if key == "model.name" else f"source_runs.{key}"
+        tags |= {f"{prefix}.run_id": source.run_id, f"{prefix}.step": source.step, f"{prefix}.run_dir": source.run_dir}
     if lineage.parent:
         tags |= {"parent.run_id": lineage.parent.run_id, "parent.step": lineage.parent.step}
     return {f"pawl.{name}": str(value) for name, value in tags.items() if value is not None}

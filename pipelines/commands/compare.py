@@ -26,7 +26,7 @@ def compare(paths: Iterable[str | os.PathLike[str]]) -> dict[str, Any]:
     def swept_in(folder: Path) -> dict[str, SweptRun]:
         return SweepRecord(folder).runs
 
-    runs = []
+    runs: list[dict[str, Any]] = []
     for index, (directory, label) in enumerate(zip(directories, run_labels(directories), strict=True)):
         swept = swept_in(directory.path.parent).get(directory.path.name)
         stored = {key: values[index] for key, values in differing.items() if directory.recipe_file.exists()}

@@ -28,6 +28,7 @@ from pawl.infra.services.prefect_server import reporting_to
 from pawl.infra.tracking.tracker import Tracker, build_sinks
 from pawl.infra.workers.gym import check_gym
 from pawl.pipelines.commands.check import checked_inputs
+from pawl.pipelines.commands.report import leave_report
 from pawl.pipelines.commands.ui import prefect_note
 
 if TYPE_CHECKING:
@@ -82,6 +83,8 @@ def launch(
                 with mirror.following() if mirror else nullcontext(lambda: None) as push:
                     if directory.is_finished():
                         listener(finished_note(directory))
+                        if not trial_of and not directory.read_state().published:  # A kill may have come first.
+                            leave_report(directory, listener)
                     else:
                         _run(inputs, directory, services, listener, push, began, adapt, tracked=not trial_of)
                     if not trial_of and not directory.read_state().published:
@@ -130,6 +133,8 @@ def _run(
             reporter = Reporter(context, tracker, listener, mirror, began)
             run = stack.enter_context(Session(context, Workers(), reporter).registered())
             context.stop.run(lambda: _call_flow(run))
+            if tracked:
+                leave_report(directory, listener)  # Before the trackers close, since they link to it.
     except RunStoppedError:
         raise
     except Exception as error:

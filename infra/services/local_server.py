@@ -75,6 +75,12 @@ class LocalServer:
     def __exit__(self, *_: object) -> None:
         self._leaving.set()
         self._keeper.join()
+        if not self._has_folder():  # Its locks and its record are gone, or are now another server's.
+            self._held.close()
+            if self._supervisor is not None:
+                self._supervisor.terminate()
+                self._supervisor.wait()
+            return
         with self._held, contextlib.suppress(FileNotFoundError), locks.lock(self._folder / CHANGE_LOCK):
             self._held.close()
             if not locks.is_locked(self._folder / USERS_LOCK):
@@ -137,9 +143,9 @@ class LocalServer:
             ) from None
 
     def _stop(self) -> None:
-        if locks.is_locked(self._folder / RUNNING_LOCK):
+        if locks.is_locked(self._folder / RUNNING_LOCK) and (supervisor := self._record().get("supervisor")):
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self._record()["supervisor"], signal.SIGTERM)
+                os.kill(supervisor, signal.SIGTERM)
             locks.lock(self._folder / RUNNING_LOCK).close()
             if self._supervisor is not None:
                 self._supervisor.wait()

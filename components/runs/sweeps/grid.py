@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pawl.components.config.data import DataSource
 from pawl.components.errors import InputError
-from pawl.components.recipe.keys import field_at, takes_list
+from pawl.components.recipe.keys import sections, takes_list
 from pawl.components.recipe.overrides import Override, override_texts
+from pawl.components.recipe.python_values import field_of
 from pawl.components.recipe.yaml_text import parse_yaml
 from pawl.components.secrets import masked
 
@@ -118,7 +120,7 @@ def _axes_of_value(key: str, value: Any) -> Iterator[list[Choice]]:
 
 
 def _has_axis(key: str, value: Any) -> bool:
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not _is_dataset(key):  # A dataset's dict may be a table of columns.
         return any(_has_axis(f"{key}.{name}", item) for name, item in value.items())
     return _is_axis(key, value)
 
@@ -128,9 +130,15 @@ def _is_axis(key: str, value: Any) -> bool:
     is_array = type(value).__module__ == "numpy" and value.ndim > 0
     if not (is_array or isinstance(value, list | range)):
         return False
-    if (field := field_at(str(key))) and takes_list(field) and not str(key).rpartition(".")[2].isdecimal():
+    if _is_dataset(str(key).removesuffix(".name")) and any(isinstance(item, Mapping) for item in value):
+        return False  # These are rows.
+    if (field := field_of(str(key))) and takes_list(field) and not str(key).rpartition(".")[2].isdecimal():
         return len(value) > 0 and all(isinstance(item, list | tuple) for item in value)
     return True
+
+
+def _is_dataset(key: str) -> bool:
+    return (field := field_of(str(key))) is not None and DataSource in sections(field)
 
 
 def _choice(key: str, value: Any) -> Choice:

@@ -55,6 +55,19 @@ def test_a_list_in_a_dict_is_swept_unless_its_key_takes_a_list(toy):
 
 
 @pytest.mark.parametrize(
+    ("given", "count"),
+    [
+        ({"data.train": [{"prompt": "a"}, {"prompt": "b"}]}, 1),
+        ({"data": {"train": {"prompt": ["a", "b"]}}}, 1),
+        ({"data.train": [[{"prompt": "a"}], [{"prompt": "b"}]]}, 2),
+        ({"environment.function": [lambda completion: 1, lambda completion: 2]}, 2),
+    ],
+)
+def test_rows_are_one_value_and_callables_can_be_swept(toy, given, count):
+    assert len({repr(load_recipe(toy, x.overrides)) for x in combinations([given])}) == count
+
+
+@pytest.mark.parametrize(
     ("overrides", "message"),
     [
         (["seed=1,,2"], "empty"),

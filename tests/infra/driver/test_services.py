@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -127,7 +126,7 @@ def test_services_are_replaced_when_they_die_or_their_surroundings_change(toy, t
         assert [sign for sign in first if first[sign] != second[sign]] == ["raylet/raylet", "gcs/gcs_server"]
 
         write_reward(tmp_path, "return float(os.environ['PRIZE']) + len(set(completion)) / 100")
-        shutil.rmtree(tmp_path / "home", ignore_errors=True)
+        (tmp_path / "home").rename(tmp_path / "former")  # Unlike a deletion, this is one step.
         notebook.run(f"os.environ['PRIZE'] = '5'; train('c', {own})")
         assert 5 <= validation_reward(tmp_path / "c") < 6
         third = notebook.services()

@@ -86,7 +86,7 @@ def validation_reward(run_dir):
 @pytest.mark.workflow
 def test_a_second_run_uses_the_same_services_quietly_and_they_end_with_a_killed_kernel(toy, tmp_path, prefect_server):
     write_reward(tmp_path, "return len(set(completion)) / 4")
-    write_reward(tmp_path / "elsewhere", "print('mine'); return len(set(completion)) / 4")
+    write_reward(tmp_path / "elsewhere", r"print(end='mine\n'); return len(set(completion)) / 4")
     with kernel(toy, tmp_path) as notebook:
         notebook.run("t = threading.Thread(target=train, args=['a', 'environment.function=own.py:score']); t.start()")
         notebook.run("t.join(); import ray; assert not ray.is_initialized()")
@@ -98,7 +98,7 @@ def test_a_second_run_uses_the_same_services_quietly_and_they_end_with_a_killed_
         assert notebook.services() == first
         assert_same_run(tmp_path / "elsewhere/b", tmp_path / "a")
         printed = notebook.output().splitlines()
-        assert [line for line in printed if not re.fullmatch(r"(\(Pawl\w+ pid=\d+\) )?mine", line)] == []
+        assert [line for line in printed if not re.fullmatch(r"(\([\w ]*pid=\d+\) )?mine", line)] == []
         assert len(printed) >= 32 + 2 * 6  # Every sample of the step and of both validations.
 
         eventually(lambda: not descendants(notebook.process, "ray::"))

@@ -198,7 +198,9 @@ def load_config(files: ModelFiles, settings: ModelSettings, section: str = "mode
 
     name, key = files.name, f"{section}.name"
     if not (files.folder / "config.json").exists():
-        raise InputError(f"{name} has no config.json", key=key)
+        is_adapter = (files.folder / "adapter_config.json").exists()
+        hint = "It holds an adapter: name its run, or name its base and set model.lora.adapter." if is_adapter else None
+        raise InputError(f"{name} has no config.json", key=key, hint=hint)
     config = _read_config(name, with_overrides(files.folder, {}), settings, key)
     if files.config_overrides:
         key = f"{section}.config_overrides"

@@ -94,8 +94,8 @@ def _copier(stage: PipelineStage, link: Path, target: Path) -> Callable[[], None
         with model.filling() as folder:  # The snapshot says which run and step it is from, and so does its copy.
             shutil.copytree(find_files(str(link), None, "--results", True).folder, folder, dirs_exist_ok=True)
 
-    for output in outputs or [model]:
-        output.check()
+    for check in [output.check for output in outputs] or [model.check]:
+        check()
     return copy_evaluation if outputs else copy_model
 
 

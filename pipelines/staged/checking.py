@@ -17,7 +17,7 @@ from pawl.components.runs.inputs import Inputs
 from pawl.pipelines.commands.check import describe_inputs, describe_outline, describe_trials
 from pawl.pipelines.staged.definition import REFERENCE, Pipeline, PipelineStage, naming_stage, referred_stage
 from pawl.pipelines.staged.directory import PipelineDirectory
-from pawl.pipelines.staged.versions import is_done, open_stage, version_key
+from pawl.pipelines.staged.versions import find_version, is_done, open_stage
 
 _CLASSIFIER = {"architectures": ["ModelForSequenceClassification"], "id2label": {"0": "a"}, "label2id": {"a": 0}}
 
@@ -44,8 +44,8 @@ def survey(
             stage = unbound.bound({**given, **done, **stand_ins}.__getitem__)
             with naming_stage(pipeline.source, name), _naming_stand_ins(stand_ins):
                 opened = open_stage(stage)
-                is_known = directory and stand_ins.keys().isdisjoint(unbound.needs)
-                version = directory.version(name, version_key(stage, opened)) if directory and is_known else None
+                has_real_models = stand_ins.keys().isdisjoint(unbound.needs)
+                version = find_version(directory, stage, opened) if directory and has_real_models else None
                 if version and is_done(stage, version):
                     done[name] = version
                     continue

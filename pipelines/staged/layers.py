@@ -10,12 +10,12 @@ from typing import Any
 from pawl.components.config.schema import Recipe
 from pawl.components.recipe.load import (
     RecipeError,
-    apply_override,
     apply_overrides,
     load_recipe,
     with_paths,
 )
 from pawl.components.recipe.overrides import override_texts
+from pawl.components.recipe.yaml_text import parse_yaml
 
 Raw = dict[str, Any]
 # How the loader begins its message about a key that is sound, but belongs to another kind of recipe.
@@ -33,8 +33,7 @@ class Layer:
     def of(cls, settings: Mapping[str, Any], folder: Path, is_shared: bool = False) -> "Layer":
         """Read nested or dotted keys, whose paths are looked for in `folder` first."""
         nested: Raw = {}
-        for text in override_texts([settings]):
-            apply_override(nested, text)
+        _apply(nested, override_texts([settings]))
         return cls(override_texts([with_paths(nested, folder)]), is_shared)
 
     def values(self) -> dict[str, str]:
@@ -60,7 +59,7 @@ def layered_recipe(start: Raw, layers: Sequence[Layer], complete: Callable[[Raw]
         raw = copy.deepcopy(start)
         for layer in layers:
             texts = [text for text in layer.texts if not (layer.is_shared and key_of(text) in skipped)]
-            apply_overrides(raw, texts)
+            _apply(raw, texts)
         complete(raw)
         try:
             return Layered(raw, load_recipe(raw), skipped)
@@ -69,6 +68,14 @@ def layered_recipe(start: Raw, layers: Sequence[Layer], complete: Callable[[Raw]
             if not useless:
                 raise
             skipped |= useless
+
+
+def _apply(raw: Raw, texts: Sequence[str]) -> None:
+    """Apply one layer. An override of steps or epochs replaces the other, but a layer may set both."""
+    apply_overrides(raw, texts)
+    lengths = {key: value for key, value in Layer(texts).values().items() if key in ("train.steps", "train.epochs")}
+    for key, value in lengths.items() if isinstance(raw.get("train"), dict) else ():
+        raw["train"][key.removeprefix("train.")] = parse_yaml(value, key)
 
 
 def _rules_out(problem: str, key: str) -> bool:

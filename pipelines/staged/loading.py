@@ -221,6 +221,8 @@ def _start_from(model: Raw, name: str, base: Raw, own: Mapping[str, str]) -> Non
     if "model.lora.adapter" not in own and isinstance(model.get("lora"), dict) and name != BASE:
         model["lora"].pop("adapter", None)
     model["name"] = base["name"] if name == BASE else name
+    if name == BASE and base.get("chat_template"):
+        model.setdefault("chat_template", base["chat_template"])
     for key in ("revision", "tokenizer"):
         if f"model.{key}" not in own:
             model[key] = base.get(key) if name == BASE else None

@@ -27,11 +27,12 @@ from pawl.infra.services.flow_runs import close_abandoned
 from pawl.pipelines.commands.evaluate import evaluate
 from pawl.pipelines.commands.status import run_result
 from pawl.pipelines.launch.launcher import launch
+from pawl.pipelines.launch.notebook_progress import in_notebook
 from pawl.pipelines.launch.watching import watching
 from pawl.pipelines.staged.checking import survey
 from pawl.pipelines.staged.definition import BASE, Pipeline, PipelineStage, naming_stage
 from pawl.pipelines.staged.directory import PipelineDirectory
-from pawl.pipelines.staged.versions import METRICS_FILE, SAMPLES_FILE, is_done, open_stage, version_key
+from pawl.pipelines.staged.versions import METRICS_FILE, SAMPLES_FILE, find_version, is_done, open_stage
 
 Result = TypeVar("Result")
 _GO_ON = "The same command continues the pipeline."
@@ -102,15 +103,13 @@ class PipelineRun:
 
         def choose_directory(inputs: Inputs) -> RunDirectory:
             nonlocal was_done
-            version = self.directory.version(stage.name, version_key(stage, [inputs]))
-            was_done = RunDirectory(version).is_finished()
-            if not was_done or is_done(stage, version):
-                self.directory.link(stage.name, version)
+            version = find_version(self.directory, stage, [inputs])
+            was_done = is_done(stage, version)
+            self.directory.link(stage.name, version)  # The run has no model until it has finished.
             return RunDirectory(version)
 
         with watching(self.listener) as watcher:
             version = launch(self._within_pipeline(stage), choose_directory, watcher, NO_PINS).path
-        self.directory.link(stage.name, version)
         return Outcome(version, was_done)
 
     def _within_pipeline(self, stage: PipelineStage) -> Recipe:
@@ -125,7 +124,7 @@ class PipelineRun:
         return replace(stage.recipe, logging=logging, checkpoint=saving)
 
     def _evaluate(self, stage: PipelineStage) -> Outcome:
-        version = self.directory.version(stage.name, version_key(stage, open_stage(stage)))
+        version = find_version(self.directory, stage, open_stage(stage))
         if not (was_done := is_done(stage, version)):
             scored = {
                 key: name if name == BASE else str(find_files(name, None, f"evaluate.{key}", True).folder)
@@ -147,8 +146,10 @@ class PipelineRun:
         return about | {"evaluate": stage.scored, "metrics": json.loads((outcome.version / METRICS_FILE).read_bytes())}
 
     def _note(self, text: str) -> None:
-        with watching(self.listener) as watcher:
-            watcher(text)
+        if self.listener is not None:
+            self.listener(text)
+        elif in_notebook():
+            print(text)
 
 
 def _release_gpu_memory() -> None:

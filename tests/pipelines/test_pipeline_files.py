@@ -12,6 +12,7 @@ from pawl import pipelines
 from pawl.cli.main import main
 from pawl.components.errors import InputError
 from pawl.components.metrics.model_comparison import Results, judge_results
+from pawl.components.recipe.load import load_recipe
 from pawl.pipelines.launch.pipeline_source import shipped_pipelines
 from pawl.pipelines.launch.recipe_source import shipped_recipes
 from pawl.pipelines.staged.loading import load_pipeline
@@ -93,6 +94,13 @@ def test_a_malformed_outline_is_refused(given):
         load_pipeline(given)
 
 
+def test_a_recipe_means_the_same_when_it_is_written_in_a_stage():
+    recipes = [yaml.safe_load(shipped_recipes()[name].read_text()) for name in ("sft", "calculator", "xtoken", "ppo")]
+    recipes[0]["train"] |= {"steps": 3, "epochs": 2}
+    for recipe in recipes:
+        assert load_pipeline({"stages": {"only": recipe}}).stages["only"].recipe == load_recipe(recipe)
+
+
 def test_each_command_says_which_takes_the_file(staged, tmp_path, capsys):
     assert main(["train", file := write_pipeline(tmp_path, staged)]) == 2
     assert f"pawl pipeline {file}" in capsys.readouterr().err
@@ -123,10 +131,10 @@ def test_the_check_gives_later_stages_the_template_and_the_head_that_earlier_one
         pipelines.check(file)
 
 
-def test_the_shipped_pipelines_the_template_and_the_manual_s_example_load(tmp_path):
+def test_the_shipped_pipelines_the_template_and_the_manual_s_examples_load(tmp_path):
     shutil.copytree(ROOT / "pipelines/projects/pipeline", tmp_path, dirs_exist_ok=True)
-    example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/pipelines.md").read_text(), re.DOTALL)[1]
-    for source in (*shipped_pipelines(), tmp_path / "pipeline.yaml", yaml.safe_load(example)):
+    examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/pipelines.md").read_text(), re.DOTALL)
+    for source in (*shipped_pipelines(), tmp_path / "pipeline.yaml", *map(yaml.safe_load, examples)):
         assert len(pipelines.check(source, recipe_only=True)["stages"]) > 1
     assert shipped_pipelines().keys().isdisjoint(shipped_recipes())
 

@@ -133,6 +133,11 @@ def test_a_retry_of_the_served_flow_continues_at_the_failed_stage(toy, tmp_path,
     assert states[0].message.startswith("Ran grpo in") and states[1].name == "Unchanged"
     assert len(list(folder.glob("versions/[!.]*"))) == 2
 
+    extended = (folder / "grpo").resolve()
+    pipelines.train(extended / "recipe.yaml", "train.steps=3", run_dir=extended)
+    assert ran(pipelines.pipeline(file, run_dir=folder)) == ["grpo"]
+    assert (pipelines.status(folder / "grpo")["step"], pipelines.status(extended)["step"]) == (2, 3)
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["sft", "dpo", "rm"])

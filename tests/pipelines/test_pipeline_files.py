@@ -117,13 +117,13 @@ def test_a_folder_of_the_user_s_is_not_replaced_by_a_link(staged, tmp_path):
 
 
 def test_the_check_gives_later_stages_the_template_and_the_head_that_earlier_ones_will_export(staged, tmp_path, capsys):
-    template = "{% for m in messages %}{{ m.content }}{{ '=' if m.role == 'user' else eos_token }}{% endfor %}"
+    template = "{% for m in messages %}{{ m.content }}{{ '99' if m.role == 'user' else eos_token }}{% endfor %}"
     staged["stages"]["sft"]["model"] = {"chat_template": template}
     staged["stages"]["grpo"]["environment"] = {"type": "reward_model", "model": "stage:rm"}
     file = write_pipeline(tmp_path, staged, "sft", "rm", "grpo", "compare")
     assert main(["check", file]) == 0
     printed = capsys.readouterr().out.partition("Stage grpo runs grpo from stage:sft.")[2]
-    assert re.search(r"\n\w \d=\n", printed), printed
+    assert re.search(r"[a-z] [17]99\n", printed), printed
     assert "evaluates stage:grpo against stage:sft on 16 rows" in printed
     assert pipelines.check(file, layout_only=True)["stages"]["grpo"]["layout"]
     (tmp_path / "prompts-train.jsonl").write_text(json.dumps({"other": 1}))

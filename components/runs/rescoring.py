@@ -18,6 +18,7 @@ from pawl.components.metrics.summary import rollout_row, usual_version, validati
 from pawl.components.records import WEIGHT_VERSION, EpisodeRecord, Grade, Group, Prompt, Row, Sample
 from pawl.components.rewards.functions.arguments import require_arguments
 from pawl.components.rewards.grader import Grader
+from pawl.components.rewards.identity import graders
 from pawl.components.rows.columns import Columns
 from pawl.components.rows.messages import SYSTEM_ROLES
 from pawl.components.rows.shapes import framed, has_prompt
@@ -131,7 +132,7 @@ def _require_tokenizer(groups: list[Group], tokenizer: Any) -> None:
 
 def _require_gradable(stored: StepRollouts, groups: list[Group], recipe: Recipe) -> None:
     """Refuse rows that lack what the new reward needs, as a run with that reward would."""
-    used, sources = environments(recipe), recipe.data.sources()
+    used, sources = graders(recipe), recipe.data.sources()
     for prompt in (group.prompt for group in groups):
         columns, where = Columns.of(sources[prompt.source]), stored.tables[prompt.source].where
         try:

@@ -57,7 +57,10 @@ def _grading_part(stored: dict[str, Any], keys: set[str]) -> dict[str, Any]:
     is_for_all = all(x["environment"] for x in sources) and not keys.isdisjoint(_NEW_REWARD)
     for source in sources:
         source |= {"answer_key": None} | ({"environment": None} if is_for_all else {})
-    return {"model": {"name": stored["model"]["name"]}, "data": data, "environment": stored["environment"]}
+    environment = deepcopy(stored["environment"])
+    for section in filter(None, [environment, *(source["environment"] for source in sources)]):
+        section["correct"] = None  # It decides no grade, and the new reward may have nothing of that name.
+    return {"model": {"name": stored["model"]["name"]}, "data": data, "environment": environment}
 
 
 def _require_reward(recipe: Recipe) -> None:

@@ -73,7 +73,8 @@ def scored_rows(
 ) -> tuple[Iterator[Row], RewardComparison | None]:
     """Return an iterator over the rows of `score`, and for a run the comparison, which is whole once that has ended."""
     if isinstance(file, Mapping) or (isinstance(file, str) and _OVERRIDE.match(file) and not os.path.exists(file)):  # noqa: PTH110 (any text)
-        file, overrides = None, (file, *overrides)
+        overrides = (file, *overrides)
+        file = None
     own, texts = find_samples(recipe, steps, held_out), override_texts(overrides)
     source = stored_recipe(own.directory) if own else recipe
     if samples := (own if file is None else find_samples(file, steps, held_out)):

@@ -178,6 +178,8 @@ def test_a_mixture_with_several_rewards_trains_forks_and_is_joined_and_scored(to
     assert metrics["train/rewards/age"] == 3
     for held_out in (False, True):
         assert_reproduced(pipelines.score(run, held_out=held_out))
+    replaced = pipelines.score(run, {"environment.rewards": [lambda completion: 7]}, steps=1)
+    assert {x["reward"] for x in replaced if x["source"] == "train.0"} == {7}
 
     pipelines.fork(
         run, f"data.train.1.name={z}", "environment.rewards.tokens.weight=1", "train.steps=3", at_step=2, run_dir=fork

@@ -15,7 +15,7 @@ from typing import Any
 from pawl.components.core.files import digest_of, hash_file
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
-_CACHED = type(functools.cache(len))
+_CACHED: Any = type(functools.cache(len))
 _PROCESS_WIDE = (("sys", "stdout"), ("sys", "stderr"), ("os", "environ"))
 
 
@@ -83,15 +83,15 @@ def substitute(value: Any) -> tuple[Any, ...] | None:
     kind = type(value)
     if kind in _LOCKS:
         return _LOCKS[kind], ()
-    if kind is _CACHED and is_users_module(value.__module__):  # Pickle would look for it by name.
+    if isinstance(value, _CACHED) and is_users_module(value.__module__):  # Pickle would look for it by name.
         return _cached, (value.__wrapped__, value.cache_parameters())
     if isinstance(value, ModuleType) and is_users_module(value.__name__):
         return ModuleType, (value.__name__,), {name: x for name, x in vars(value).items() if not name.startswith("__")}
-    if kind in (MethodType, BuiltinMethodType):  # Such as `random.choice`, a method of the module's own generator.
+    if isinstance(value, MethodType | BuiltinMethodType):  # Such as `random.choice`, which has the module's state.
         module = type(value.__self__).__module__
         if getattr(sys.modules.get(module), value.__name__, None) is value and not is_users_module(module):
             return _attribute, (module, value.__name__)
-    if value is sys.stdout or value is sys.stderr or value is os.environ:
+    if any(value is x for x in (sys.stdout, sys.stderr, os.environ)):
         return _attribute, next(x for x in _PROCESS_WIDE if _attribute(*x) is value)
     return None
 

@@ -41,7 +41,7 @@ def pack(objects: Mapping[str, Any]) -> Packed:
     return Packed(fingerprint.digest, masked(text), pickled, files, origins.import_folders())
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle would drop the name of its file, which tracebacks need.
             return marshal.loads, (marshal.dumps(value),)

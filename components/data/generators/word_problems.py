@@ -42,10 +42,11 @@ def generate(split: str, subset: str | None = None) -> list[Row]:
         right, wrong, other = (a + b, a - b, "-") if sign == "+" else (a - b, a + b, "+")
         chosen, rejected = f"{a} {sign} {b} = {right} {things}.", f"{a} {other} {b} = {wrong} {things}."
         is_right = len(rows) % 2 == 0
-        rows[question] = {
+        shapes: dict[str | None, Row] = {
             None: {"question": question, "answer": str(right)},
             "solutions": {"prompt": question, "completion": chosen},
             "pairs": {"prompt": question, "chosen": chosen, "rejected": rejected},
             "labelled": {"prompt": question, "completion": chosen if is_right else rejected, "label": is_right},
-        }[subset]
+        }
+        rows[question] = shapes[subset]
     return list(rows.values())

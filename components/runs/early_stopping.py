@@ -59,7 +59,7 @@ class EarlyStopping:
 
     def lacks_metric(self, line: Mapping[str, Any]) -> str | None:
         """Return the rule's metric if a step should have it and does not, as when a reward drops a component."""
-        metric = self._rule and self._rule.metric
+        metric = self._rule.metric if self._rule else None
         is_due = "validation/samples" in line if str(metric).startswith("validation/") else has_update(line)
         return metric if is_due and metric not in line else None
 

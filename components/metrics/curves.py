@@ -37,7 +37,7 @@ class Stretch:
 
     def __str__(self) -> str:
         first, last = self.steps[0], self.steps[-1]
-        return f"{self.mean:.3g} ({f'step {first}' if first == last else f'steps {first}-{last}'})"
+        return f"{self.mean:z.3g} ({f'step {first}' if first == last else f'steps {first}-{last}'})"
 
     @property
     def mean(self) -> float:

@@ -77,7 +77,7 @@ def _text(value: float | None, label: str = "") -> str:
     if label in _FORMATS and (label != "KL" or abs(value) < 10):
         return format(value, _FORMATS[label])
     size = abs(value)
-    return format(value, ".3f" if size < 10 else ".1f" if size < 1000 else ".0f" if size < 1e6 else ".0e")
+    return format(value, "z.3f" if size < 10 else ".1f" if size < 1000 else ".0f" if size < 1e6 else ".0e")
 
 
 def _printable(name: str) -> str:

@@ -5,7 +5,7 @@ import re
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 from pawl.cli.output import print_note
@@ -102,9 +102,12 @@ def _typed(prompt: str) -> str:
 
 
 @contextmanager
-def _noting_ctrl_c() -> Iterator[list[int]]:
+def _noting_ctrl_c(is_typed: bool) -> Iterator[list[int]]:
     """Note a first Ctrl-C in the list, since an exception may get lost in torch's callbacks. A second one raises."""
     presses: list[int] = []
+    if not is_typed:  # Ctrl-C then ends the command.
+        yield presses
+        return
 
     def note(number: int, _: object) -> None:
         presses.append(number)
@@ -122,7 +125,7 @@ def _reply(dialogue: "Dialogue", text: str, is_named: bool, is_typed: bool) -> N
     try:
         if is_named:
             print(f"[{escaped(dialogue.name)}]", flush=True)
-        with _noting_ctrl_c() if is_typed else nullcontext([]) as presses, closing(dialogue.stream(text)) as pieces:
+        with _noting_ctrl_c(is_typed) as presses, closing(dialogue.stream(text)) as pieces:
             for piece in pieces:
                 print(escaped(piece), end="", flush=True)
                 if presses:

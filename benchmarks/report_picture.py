@@ -35,7 +35,7 @@ def main() -> None:
         page.evaluate("scrollTo(0, 0)")
         page.wait_for_selector("#prompts .chart svg")
         picture = Image.open(io.BytesIO(page.screenshot()))
-    picture.convert("RGB").quantize(256, Image.Quantize.FASTOCTREE).save(arguments.output, optimize=True)
+    picture.save(arguments.output, optimize=True)
 
 
 if __name__ == "__main__":

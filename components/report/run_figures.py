@@ -42,9 +42,9 @@ class Limits:
 
     def shared_by(self, runs: int) -> "Limits":
         """Return each run's part, so that a sweep's page is not much larger than one run's."""
-        rows = (max(4 * limit // max(runs, 4), 40) for limit in (self.points, self.mapped_prompts))
+        points, mapped = (max(4 * limit // max(runs, 4), 40) for limit in (self.points, self.mapped_prompts))
         unsolved = max(self.unsolved_prompts // runs, 40)
-        return Limits(*rows, unsolved, self.training_bytes // runs, self.held_out_bytes // runs)
+        return Limits(points, mapped, unsolved, self.training_bytes // runs, self.held_out_bytes // runs)
 
 
 def run_figures(

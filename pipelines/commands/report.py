@@ -65,7 +65,7 @@ def leave_report(directory: RunDirectory, listener: Listener) -> None:
 def _page(
     directories: Sequence[RunDirectory], solved: str | float | None = None, match: str | None = None, state: str = ""
 ) -> bytes:
-    limits, runs, settings, unreadable = Limits().shared_by(len(directories)), {}, [], []
+    limits, runs, settings, unreadable = Limits().shared_by(len(directories)), {}, [], list[str]()
     for directory, label in zip(directories, run_labels(directories), strict=True):
         try:
             progress, recipe = _progress(directory, state), stored_recipe(directory)

@@ -151,8 +151,9 @@ def test_a_finished_runs_page_opens_from_prefect_and_from_mlflow(toy, page, expe
         flow_run = RunDirectory(tmp_path / "linked").read_state().flow_run
         sign_in(page, addresses.mlflow_link)
         sign_in(page, addresses.prefect_link)
-        page.goto(f"{addresses.prefect}/runs/flow-run/{flow_run}?tab=Artifacts")
-        page.get_by_role("link", name="report").first.click()
+        page.goto(f"{addresses.prefect}/runs/flow-run/{flow_run}")
+        page.get_by_role("tablist").get_by_text("Artifacts").click()
+        page.locator("a[href*='/artifacts/']", has_text="report").first.click()
         link = page.get_by_role("link", name="Open the report").first.get_attribute("href")
         page.goto(link)
         expect(page.frame_locator("iframe").locator("h1")).to_have_text("linked")

@@ -8,7 +8,11 @@ const anySample = (test) => (group) => group.samples.some(test);
 const FILTERS = [
   [() => true, "All groups"],
   [(group) => new Set(rewardsOf(group)).size > 1, "Rewards differ"],
-  [(group) => group.samples.some((sample) => sample.passes === false) && !group.samples.some((sample) => sample.passes), "None passed"],
+  [
+    (group) =>
+      group.samples.some((sample) => sample.passes === false) && !group.samples.some((sample) => sample.passes),
+    "None passed",
+  ],
   [(group) => group.samples.every((sample) => sample.passes), "All passed"],
   [anySample((sample) => sample.is_cut), "Cut off"],
   [anySample((sample) => sample.error || sample.tool_errors), "Errors"],
@@ -28,14 +32,21 @@ const ORDERS = [
 let browsePrompt;
 
 function searchedText(group) {
-  const ofSample = (sample) => [sample.text, sample.error, ...(sample.turns ?? []).flatMap((turn) => turn.parts.map(([, text]) => text))];
+  const ofSample = (sample) => [
+    sample.text,
+    sample.error,
+    ...(sample.turns ?? []).flatMap((turn) => turn.parts.map(([, text]) => text)),
+  ];
   group.searched ??= visible([group.text, ...group.samples.flatMap(ofSample)].map(plain).join("\n"));
   return group.searched;
 }
 
 function browserScope(split) {
   const { groups, candidates } = split.browser;
-  const among = DATA.match == null ? `${counted(split.groups, "stored group")}` : `${counted(candidates, "group")} with \u201c${DATA.match}\u201d, out of ${integer(split.groups)} stored`;
+  const among =
+    DATA.match == null
+      ? `${counted(split.groups, "stored group")}`
+      : `${counted(candidates, "group")} with \u201c${DATA.match}\u201d, out of ${integer(split.groups)} stored`;
   if (groups.length === candidates) return `The page holds all ${among}.`;
   const picked = [...Map.groupBy(groups, (group) => group.reason)].filter(([reason]) => reason !== "random");
   const reasons = picked.map(([reason, some]) => `${some.length} for \u201c${reason}\u201d`).join(", ");
@@ -47,11 +58,19 @@ function browserScope(split) {
 }
 
 function groupButton(group, isSample, onclick) {
-  const marks = html("span.marks", group.samples.slice(0, 32).map((sample) => swatch(outcomeColour(sample))));
+  const marks = html(
+    "span.marks",
+    group.samples.slice(0, 32).map((sample) => swatch(outcomeColour(sample))),
+  );
   const reward = rewardsOf(group).length > 0 && html("span", `reward ${number(meanReward(group))}`);
   const reason = isSample && group.reason !== "random" && html("span.badge", group.reason);
   const heading = html("span.heading.quiet", html("span", `step ${group.step}`), reward, marks);
-  return html("button", { tabindex: -1, onclick }, heading, html("span.clamp", reason && [reason, " "], brief(group.text, 140) || rowName(group)));
+  return html(
+    "button",
+    { tabindex: -1, onclick },
+    heading,
+    html("span.clamp", reason && [reason, " "], brief(group.text, 140) || rowName(group)),
+  );
 }
 
 function showBrowser(split) {
@@ -92,16 +111,38 @@ function showBrowser(split) {
 
   function update(changes) {
     const { pattern, filter, order, prompt } = Object.assign(state, changes);
-    const isWanted = (group) => (!prompt || group.prompt === prompt.prompt) && filter(group) && (!pattern || pattern.test(searchedText(group)));
+    const isWanted = (group) =>
+      (!prompt || group.prompt === prompt.prompt) && filter(group) && (!pattern || pattern.test(searchedText(group)));
     const keyed = groups.filter(isWanted).map((group) => [order(group), group]);
     found = keyed.sort(([a], [b]) => Number.isNaN(a) - Number.isNaN(b) || b - a).map(([, group]) => group);
     buttons = [];
     fill(list).hidden = !found.length;
-    const clear = prompt && html("button", { onclick: () => { update({ prompt: null }); search.focus(); } }, `Only ${rowName(prompt)} \u00d7`);
-    const key = found.some(anySample((sample) => !sample.untrained)) && html("span", html("mark", html("span", "Trained"), html("span", " tokens")), " are marked.");
+    const clear =
+      prompt &&
+      html(
+        "button",
+        {
+          onclick: () => {
+            update({ prompt: null });
+            search.focus();
+          },
+        },
+        `Only ${rowName(prompt)} \u00d7`,
+      );
+    const key =
+      found.some(anySample((sample) => !sample.untrained)) &&
+      html("span", html("mark", html("span", "Trained"), html("span", " tokens")), " are marked.");
     fill(count, html("span", `${integer(found.length)} of ${counted(groups.length, "group")}`), clear, key);
     if (found.length) choose(0);
-    else fill(detail, scope(prompt && !groups.some((group) => group.prompt === prompt.prompt) ? "The page holds no group of this prompt." : "No group matches."));
+    else
+      fill(
+        detail,
+        scope(
+          prompt && !groups.some((group) => group.prompt === prompt.prompt)
+            ? "The page holds no group of this prompt."
+            : "No group matches.",
+        ),
+      );
   }
 
   function setView(view) {
@@ -110,10 +151,21 @@ function showBrowser(split) {
   }
 
   const literal = (text) => new RegExp(visible(text).replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "i");
-  const search = searchBox("Search prompts and completions", (text) => update({ pattern: text ? literal(text) : null }));
+  const search = searchBox("Search prompts and completions", (text) =>
+    update({ pattern: text ? literal(text) : null }),
+  );
   const hasTurns = groups.some(anySample((sample) => sample.turns));
-  const views = [["marked", hasTurns ? "Turns" : "Completion"], split.has_tokens && ["sequence", "All tokens"], ["text", hasTurns ? "Last reply" : "Plain text"]];
-  const filters = menu("Show", FILTERS.filter(([test], index) => !index || groups.some(test)), null, (filter) => update({ filter }));
+  const views = [
+    ["marked", hasTurns ? "Turns" : "Completion"],
+    split.has_tokens && ["sequence", "All tokens"],
+    ["text", hasTurns ? "Last reply" : "Plain text"],
+  ];
+  const filters = menu(
+    "Show",
+    FILTERS.filter(([test], index) => !index || groups.some(test)),
+    null,
+    (filter) => update({ filter }),
+  );
   browsePrompt = (prompt) => {
     search.value = "";
     filters.lastChild.selectedIndex = 0;
@@ -122,8 +174,18 @@ function showBrowser(split) {
   };
   fill(
     bodyOf("browser"),
-    scope(browserScope(split), !split.has_tokens && " The run's tokenizer was not on this machine, so whole replies are marked in place of tokens."),
-    html("div.controls", search, filters, menu("Order", ORDERS, null, (order) => update({ order })), menu("View", views.filter(Boolean), null, setView)),
+    scope(
+      browserScope(split),
+      !split.has_tokens &&
+        " The run's tokenizer was not on this machine, so whole replies are marked in place of tokens.",
+    ),
+    html(
+      "div.controls",
+      search,
+      filters,
+      menu("Order", ORDERS, null, (order) => update({ order })),
+      menu("View", views.filter(Boolean), null, setView),
+    ),
     count,
     html("div.browser", list, detail),
   );

@@ -25,9 +25,13 @@ function padded([low, high], share = 0.06) {
   return [low - margin, high + margin];
 }
 
-const scale = ([low, high], from, to) => (value) => from + ((value - low) / (high - low)) * (to - from);
+const scale =
+  ([low, high], from, to) =>
+  (value) =>
+    from + ((value - low) / (high - low)) * (to - from);
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
-const numberTicks = (range, wanted, smallest) => ticks(range, wanted, smallest).map((value) => [value, number(value, 6)]);
+const numberTicks = (range, wanted, smallest) =>
+  ticks(range, wanted, smallest).map((value) => [value, number(value, 6)]);
 
 /** Return the colour of a share from 0, where nothing passed, to 1. */
 function shade(share) {
@@ -57,7 +61,11 @@ function showTooltip(left, top, content) {
  */
 function chart(spec) {
   const { label, height, xRange, yRange, xTitle, size } = spec;
-  const host = html("div.chart", { tabindex: 0, role: "img", "aria-label": `${label}. The arrow keys read its values.` });
+  const host = html("div.chart", {
+    tabindex: 0,
+    role: "img",
+    "aria-label": `${label}. The arrow keys read its values.`,
+  });
   host.style.height = `${height}px`;
   const cursor = svg("g", { class: "cursor" });
   let x, y, frame;
@@ -121,10 +129,19 @@ function chart(spec) {
 
   resizing.observe(host);
   if (spec.open) host.style.cursor = "pointer";
-  return configure(host, { onpointermove: follow, onclick: click, onpointerleave: leave, onblur: leave, onkeydown: press });
+  return configure(host, {
+    onpointermove: follow,
+    onclick: click,
+    onpointerleave: leave,
+    onblur: leave,
+    onkeydown: press,
+  });
 }
 
 /** Return the index of the value that is nearest to `wanted`. */
 function nearest(values, wanted) {
-  return values.reduce((best, value, index) => (Math.abs(value - wanted) < Math.abs(values[best] - wanted) ? index : best), 0);
+  return values.reduce(
+    (best, value, index) => (Math.abs(value - wanted) < Math.abs(values[best] - wanted) ? index : best),
+    0,
+  );
 }

@@ -37,7 +37,9 @@ function chosenMetrics() {
 
 function secondsAt({ steps, seconds }, step) {
   const after = steps.findIndex((known) => known >= step);
-  return after < 1 ? seconds.at(after) : scale([steps[after - 1], steps[after]], seconds[after - 1], seconds[after])(step);
+  return after < 1
+    ? seconds.at(after)
+    : scale([steps[after - 1], steps[after]], seconds[after - 1], seconds[after])(step);
 }
 
 /** Return a run's points. A new `part` begins wherever what is measured changed, and after a value that is not finite. */
@@ -51,7 +53,9 @@ function pointsOf(run, name, timeUnit) {
     if (value == null) gaps += 1;
     const part = gaps + breaks.filter((first) => first <= step).length;
     const at = curveView.byTime ? secondsAt(run.clock, step) / timeUnit : step;
-    return value == null ? [] : { at, step, value, part, low: curve.low?.[index] ?? value, high: curve.high?.[index] ?? value };
+    return value == null
+      ? []
+      : { at, step, value, part, low: curve.low?.[index] ?? value, high: curve.high?.[index] ?? value };
   });
   const keep = isHeldOut ? 0 : curveView.smoothing;
   let total, weight;
@@ -72,42 +76,56 @@ function curveMarks({ run, points }, x, y) {
     const band = [...line("high"), ...line("low").reverse()].join(" ");
     const dots = points.length <= 25 || part.length === 1 ? part : [];
     return [
-      part.some((point) => point.low < point.high) && svg("polygon", { points: band, opacity: 0.15, style: { fill: style.stroke } }),
-      curveView.smoothing > 0 && svg("polyline", { class: "curve", points: line("value").join(" "), opacity: 0.2, style }),
+      part.some((point) => point.low < point.high) &&
+        svg("polygon", { points: band, opacity: 0.15, style: { fill: style.stroke } }),
+      curveView.smoothing > 0 &&
+        svg("polyline", { class: "curve", points: line("value").join(" "), opacity: 0.2, style }),
       svg("polyline", { class: "curve", points: line("smooth").join(" "), style }),
-      dots.map((point) => svg("circle", { cx: x(point.at), cy: y(point.smooth), r: 2.4, style: { fill: style.stroke } })),
+      dots.map((point) =>
+        svg("circle", { cx: x(point.at), cy: y(point.smooth), r: 2.4, style: { fill: style.stroke } }),
+      ),
     ];
   });
 }
 
 function curveCard([name, title], runs, [timeUnit, timeName]) {
   const having = runs.filter((run) => run.curves[name]);
-  const series = having.map((run) => ({ run, points: pointsOf(run, name, timeUnit) })).filter(({ points }) => points.length);
+  const series = having
+    .map((run) => ({ run, points: pointsOf(run, name, timeUnit) }))
+    .filter(({ points }) => points.length);
   const all = series.flatMap(({ points }) => points);
   const places = [...new Set(all.map((point) => point.at))].sort((a, b) => a - b);
   const notFinite = sum(having.map((run) => run.curves[name].not_finite));
 
   function inspect(column) {
     const lines = series.map(({ run, points }) => {
-      const point = points[nearest(points.map(({ at }) => at), places[column])];
+      const point =
+        points[
+          nearest(
+            points.map(({ at }) => at),
+            places[column],
+          )
+        ];
       const range = point.low < point.high && ` (${number(point.low)} to ${number(point.high)})`;
       return html("div", runName(run), " ", html("strong", number(point.value, 4)), range, ` at step ${point.step}`);
     });
     return { xs: [places[column]], content: [html("div.quiet", name), lines] };
   }
 
-  const drawing = all.length > 0 && chart({
-    label: title,
-    height: 164,
-    xRange: padded(extent(places), 0.02),
-    yRange: padded(extent(all.flatMap((point) => [point.low, point.high]))),
-    xTitle: curveView.byTime ? timeName : "step",
-    xUnit: curveView.byTime ? 0 : 1,
-    size: [places.length, 1],
-    marks: (x, y) => series.map((one) => curveMarks(one, x, y)),
-    locate: (at) => [nearest(places, at), 0],
-    inspect,
-  });
+  const drawing =
+    all.length > 0 &&
+    chart({
+      label: title,
+      height: 164,
+      xRange: padded(extent(places), 0.02),
+      yRange: padded(extent(all.flatMap((point) => [point.low, point.high]))),
+      xTitle: curveView.byTime ? timeName : "step",
+      xUnit: curveView.byTime ? 0 : 1,
+      size: [places.length, 1],
+      marks: (x, y) => series.map((one) => curveMarks(one, x, y)),
+      locate: (at) => [nearest(places, at), 0],
+      inspect,
+    });
   const warning = notFinite > 0 && html("div.bad", `Not finite at ${counted(notFinite, "step")}`);
   return having.length > 0 && html("div.card", html("h3", { title: name }, title), drawing, warning);
 }
@@ -121,26 +139,47 @@ function showCurves() {
   function update(changes) {
     Object.assign(curveView, changes);
     const runs = RUNS.filter((run) => !curveView.hidden.has(run));
-    fill(charts, chosenMetrics().map((metric) => curveCard(metric, runs, time)));
+    fill(
+      charts,
+      chosenMetrics().map((metric) => curveCard(metric, runs, time)),
+    );
     if (!charts.children.length) fill(charts, scope("No curve matches."));
   }
 
-  const toggle = (run) => checkbox(runName(run), true, (isOn) => {
-    curveView.hidden[isOn ? "delete" : "add"](run);
-    update();
+  const toggle = (run) =>
+    checkbox(runName(run), true, (isOn) => {
+      curveView.hidden[isOn ? "delete" : "add"](run);
+      update();
+    });
+  const slider = html("input", {
+    type: "range",
+    min: 0,
+    max: 0.95,
+    step: 0.05,
+    value: 0,
+    oninput: () => update({ smoothing: +slider.value }),
   });
-  const slider = html("input", { type: "range", min: 0, max: 0.95, step: 0.05, value: 0, oninput: () => update({ smoothing: +slider.value }) });
   const thinned = RUNS.flatMap((run) => Object.values(run.curves)).find((curve) => curve.low);
   fill(
     bodyOf("curves"),
     scope(
       "The curves cover every step.",
-      thinned && ` A long one has ${thinned.steps.length} points, each the mean of the steps up to it, in a band from their lowest to their highest.`,
-      RUNS.some((run) => run.validation_changes.length + run.reward_changes.length) && " A curve breaks where what it measures changed.",
+      thinned &&
+        ` A long one has ${thinned.steps.length} points, each the mean of the steps up to it, in a band from their lowest to their highest.`,
+      RUNS.some((run) => run.validation_changes.length + run.reward_changes.length) &&
+        " A curve breaks where what it measures changed.",
     ),
     html(
       "div.controls",
-      menu("Against", [[false, "Steps"], [true, "Time"]], false, (byTime) => update({ byTime })),
+      menu(
+        "Against",
+        [
+          [false, "Steps"],
+          [true, "Time"],
+        ],
+        false,
+        (byTime) => update({ byTime }),
+      ),
       field("Smoothing", slider),
       checkbox("All metrics", false, (showsAll) => update({ showsAll })),
       searchBox("Find a metric", (text) => update({ filter: text.trim().toLowerCase() })),

@@ -7,7 +7,10 @@ const RUNS = DATA.runs;
 const UNSEEN = /[^\P{Cc}\n\t]|[\p{Cs}\p{Bidi_Control}\u200b\u2028\u2029\u2060\ufeff\u{e0000}-\u{e007f}]/gu;
 
 function visible(text) {
-  return text.replace(UNSEEN, (found) => `\u27e8U+${found.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}\u27e9`);
+  return text.replace(
+    UNSEEN,
+    (found) => `\u27e8U+${found.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}\u27e9`,
+  );
 }
 
 function put(parent, children) {
@@ -59,14 +62,18 @@ const omission = (amount, unit) => html("span.omitted", `${counted(amount, unit)
 const whole = (text) => (Array.isArray(text) ? [text[0], omission(text[1], "character"), text[2]] : text);
 
 function brief(text, limit) {
-  const line = plain(text).slice(0, 4 * limit).replace(/\s+/g, " ").trim();
+  const line = plain(text)
+    .slice(0, 4 * limit)
+    .replace(/\s+/g, " ")
+    .trim();
   return [...line].length > limit ? `${[...line].slice(0, limit).join("")}\u2026` : line;
 }
 
 const integer = (value) => Math.round(value).toLocaleString("en-US");
 const counted = (amount, unit) => `${integer(amount)} ${unit}${amount === 1 ? "" : "s"}`;
 const sum = (values) => values.reduce((total, value) => total + value, 0);
-const extent = (values) => values.reduce(([low, high], x) => [Math.min(low, x), Math.max(high, x)], [Infinity, -Infinity]);
+const extent = (values) =>
+  values.reduce(([low, high], x) => [Math.min(low, x), Math.max(high, x)], [Infinity, -Infinity]);
 const stepRange = ([first, last]) => (first === last ? `step ${first}` : `steps ${first} to ${last}`);
 const sentence = (text) => text[0].toUpperCase() + text.slice(1);
 
@@ -96,7 +103,10 @@ const field = (label, control) => html("label", html("span", label), configure(c
 function menu(label, choices, current, onChange) {
   const options = choices.map(([, text]) => html("option", text));
   const select = html("select", { onchange: () => onChange(choices[select.selectedIndex][0]) }, options);
-  select.selectedIndex = Math.max(choices.findIndex(([value]) => value === current), 0);
+  select.selectedIndex = Math.max(
+    choices.findIndex(([value]) => value === current),
+    0,
+  );
   return field(label, select);
 }
 
@@ -107,13 +117,32 @@ function checkbox(label, checked, onChange) {
 }
 
 function searchBox(label, onInput) {
-  const box = html("input", { type: "search", placeholder: label, "aria-label": label, oninput: () => onInput(box.value) });
+  const box = html("input", {
+    type: "search",
+    placeholder: label,
+    "aria-label": label,
+    oninput: () => onInput(box.value),
+  });
   return box;
 }
 
 function table(label, headings, rows) {
-  const head = html("thead", html("tr", headings.map((heading) => html("th", { scope: "col" }, heading))));
-  const body = html("tbody", rows.map((cells) => html("tr", cells.map((cell) => html("td", cell)))));
+  const head = html(
+    "thead",
+    html(
+      "tr",
+      headings.map((heading) => html("th", { scope: "col" }, heading)),
+    ),
+  );
+  const body = html(
+    "tbody",
+    rows.map((cells) =>
+      html(
+        "tr",
+        cells.map((cell) => html("td", cell)),
+      ),
+    ),
+  );
   return html("div.card.table", { tabindex: 0, role: "group", "aria-label": label }, html("table", head, body));
 }
 

@@ -36,7 +36,10 @@ function runRow(run) {
 function findings(run) {
   const example = ({ prompt, completion }) => html("div.text", html("span.quiet", prompt), "\n", completion);
   const found = [...run.findings, ...(run.error ? [{ title: "The run failed", message: run.error }] : [])];
-  const parts = found.map(({ title, message, sample }) => [html("p", html("strong", `${title}. `), message), sample && example(sample)]);
+  const parts = found.map(({ title, message, sample }) => [
+    html("p", html("strong", `${title}. `), message),
+    sample && example(sample),
+  ]);
   return found.length > 0 && html("div.notice.finding", html("h3", runName(run)), parts);
 }
 
@@ -58,10 +61,15 @@ function showOverview() {
   fill(document.querySelector("h1"), title);
   document.title = visible(`${title} \u2013 Pawl report`);
   const headings = ["Run", "State", "Steps", "Training, first to last", "Held out", "Time in steps"];
-  const history = RUNS.flatMap((run) => [...run.history, run.stop_reason].filter(Boolean).map((line) => html("div.quiet", runName(run), ": ", line)));
+  const history = RUNS.flatMap((run) =>
+    [...run.history, run.stop_reason].filter(Boolean).map((line) => html("div.quiet", runName(run), ": ", line)),
+  );
   fill(
     bodyOf("runs"),
-    scope(`Written ${DATA.written}.`, RUNS.some((run) => run.state === "running") && " Write it again to see later steps."),
+    scope(
+      `Written ${DATA.written}.`,
+      RUNS.some((run) => run.state === "running") && " Write it again to see later steps.",
+    ),
     RUNS.map(findings),
     DATA.unreadable.map((line) => html("div.notice", line)),
     html("div.stack", table("Runs", headings, RUNS.map(runRow)), history, settingsTables()),

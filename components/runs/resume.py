@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pawl.components.config.derived import environments, follows_length
 from pawl.components.config.schema import Recipe
-from pawl.components.core import files
+from pawl.components.core import callables, files
 from pawl.components.core.handles import Progress
 from pawl.components.errors import InputError
 from pawl.components.recipe.load import load_recipe
@@ -49,6 +49,8 @@ def start_or_resume(
     if origin and stored.run_id:
         refuse_takeover(directory, origin, has_same_reward=not reward_changes(stored.rewards[-1], reward))
     refuse_other_run(directory, current)
+    if origin and origin.is_default_dir and steps_done and callables.sources_in(inputs.recipe):
+        _refuse_other_callable(directory, stored.rewards[-1], reward)
     too_short = InputError(f"{directory.path} has {steps_done} steps already, more than the recipe asks for.")
     if (inputs.recipe.train.steps or steps_done) < steps_done:
         raise too_short
@@ -148,6 +150,15 @@ def _refuse_unused_reward(directory: RunDirectory, trained_with: RewardVersion, 
         raise InputError(
             f"{directory.path} has no step left to train, and was trained with another reward:{_listed(changes)}\n"
             "Choose another --run-dir, ask for more train.steps, or branch it with `pawl fork`."
+        )
+
+
+def _refuse_other_callable(directory: RunDirectory, trained_with: RewardVersion, given: RewardVersion) -> None:
+    """All recipes from Python share one default directory, so there another reward may well mean another run."""
+    if changes := reward_changes(trained_with, given):
+        raise InputError(
+            f"{directory.path} was trained with another reward:{_listed(changes)}\n"
+            f"Give a new run_dir to start afresh, or run_dir={str(directory.path)!r} to go on from its weights."
         )
 
 

@@ -102,6 +102,16 @@ def test_another_recipe_file_does_not_take_over_a_default_directory(stored, othe
     assert directory.read_lineage().recipe_file == "../../b/recipe.yaml"
 
 
+def test_another_callable_continues_a_run_only_in_a_directory_that_was_named(stored):
+    directory, go_on = stored("grpo-killed")
+    default, named = (recipe_origin({}, directory.path, is_default) for is_default in (True, False))
+    other = {"environment.function": lambda prompt, completion, row: 1.0}
+    with pytest.raises(InputError, match=r"(?s)trained with another reward.*Give a new run_dir"):
+        go_on(other, origin=default)
+    assert "differs from step 4 on" in go_on(other, origin=named)[0]
+    assert "differs from step 4 on" in go_on(other, origin=default)[0]
+
+
 def test_a_job_names_its_original_recipe(monkeypatch):
     assert RecipeOrigin.of_job() is None
     monkeypatch.setenv(*RecipeOrigin("../../a.yaml", True).as_variables().popitem())

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 _PREFIX = "python-code-"
 _SOURCE = re.compile(rf"{_PREFIX}[0-9a-f]{{32}}")
 _packed: dict[str, "Packed"] = {}  # By source, which is the part of a reference before the colon.
-_loaded: dict[str, ModuleType] = {}
 
 
 def register(values: Sequence[Any], key: str) -> list[str]:
@@ -40,8 +39,7 @@ def register(values: Sequence[Any], key: str) -> list[str]:
         )
         raise InputError(error.message, key=key, hint=hint) from None
     source = _PREFIX + packed.digest[:32]
-    # This process keeps the originals: unpickling a class here would replace the methods of the user's own class.
-    _packed[source], _loaded[source] = packed, _as_module(source, named)
+    _packed[source] = packed
     return [f"{source}:{name}" for name in named]
 
 
@@ -82,7 +80,10 @@ def is_their_file(name: str) -> bool:
 
 
 def module_of(reference: str) -> ModuleType:
-    """Return a module that has the referenced callable under its name."""
+    """Return a module that has a new copy of the referenced callable under its name.
+
+    The process that was given the callable uses a copy too, since the original may have changed since it was hashed.
+    """
     source, _, name = reference.rpartition(":")
     if source not in _packed:
         raise InputError(
@@ -91,15 +92,9 @@ def module_of(reference: str) -> ModuleType:
             f"name that with an override such as environment.function=my_file.py:{name}. The source is in the run's "
             f"inputs/{source}.txt.",
         )
-    if source not in _loaded:
-        sys.path += [folder for folder in _packed[source].import_folders if folder not in sys.path]
-        _loaded[source] = _as_module(source, pickle.loads(_packed[source].pickled))
-    return _loaded[source]
-
-
-def _as_module(source: str, named: dict[str, Any]) -> ModuleType:
+    sys.path += [folder for folder in _packed[source].import_folders if folder not in sys.path]
     module = ModuleType(source)
-    vars(module).update(named)
+    vars(module).update(pickle.loads(_packed[source].pickled))
     return module
 
 
@@ -116,6 +111,4 @@ class WithCallables:
 
 def _received(message: Any, packed: dict[str, "Packed"]) -> Any:
     _packed.update(packed)
-    for source in packed:  # A worker that was forked from the driver has the originals, which may have changed since.
-        _loaded.pop(source, None)
     return message

@@ -9,8 +9,10 @@ import pytest
 from pawl import pipelines
 from pawl.components.core import callables
 from pawl.components.data import given_rows
+from pawl.components.episodes.base import Step
 from pawl.components.errors import InputError
 from tests.runs import SETTINGS, assert_same_run, read_lines
+from tests.tool_model import staged
 
 
 def forget_objects(monkeypatch):
@@ -27,6 +29,53 @@ def rewarding(scale):
         return scale * completion.count(row["digit"]) / 3
 
     return score
+
+
+def test_tools_that_are_closures_are_called(playing, tool_model):
+    factor = 2
+
+    def double(x: int) -> int:
+        return factor * x
+
+    environment = {"function": lambda prompt, completion, row: 0, "tools": [double]}
+    recipe = playing("", {}, [{"prompt": "two"}], tool_model, max_new_tokens=40, temperature=0.3)
+    with staged(recipe | {"environment": environment}) as stage:
+        messages = stage.play()[0].episode.messages
+    assert [x["content"] for x in messages if x["role"] == "tool"] == ["6", "8"]
+
+
+@pytest.mark.episodes
+def test_an_agent_that_is_a_closure_is_played(playing):
+    earned = 0.25
+
+    def run(row, base_url):
+        import httpx
+
+        httpx.post(f"{base_url}/completions", json={"prompt": row["prompt"]}, timeout=None).raise_for_status()
+        return earned
+
+    with staged(playing("", {}) | {"environment": {"type": "agent", "function": run}}) as stage:
+        assert [(x.grade.reward, x.episode.turns) for x in stage.play()] == [(0.25, 1)] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("prefect_server", "cluster")
+def test_a_run_plays_a_class_and_uses_an_advantage_from_python(playing, tmp_path):
+    class Game:
+        def __init__(self, row):
+            self.turns = 0
+
+        def step(self, reply):
+            self.turns += 1
+            return Step("more", 0.25, done=self.turns == 2)
+
+    # All rewards are equal, so only this advantage gives a gradient.
+    settings = {"environment": Game, "algorithm.advantage.function": lambda batch: batch.rewards, "train.steps": 1}
+    line = pipelines.train(playing("", {}), settings, "logging.register=false", run_dir=tmp_path / "run")["history"][-1]
+    assert (line["train/reward"], line["train/avg_turns_per_sample"]) == (0.5, 2)
+    assert line["train/grad_norm"] > 0
+    metrics = pipelines.evaluate(tmp_path / "run", data=[{"prompt": "b"}])
+    assert metrics["validation/reward"] == 0.5
 
 
 @pytest.mark.workflow

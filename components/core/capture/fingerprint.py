@@ -15,7 +15,7 @@ from typing import Any
 
 import cloudpickle
 
-from pawl.components.core.capture import bytecode, origins
+from pawl.components.core.capture import bytecode, origins, sources
 from pawl.components.errors import InputError, brief
 from pawl.components.secrets import KNOWN_TOKENS, LONG_ENOUGH, SECRET_NAME, is_path
 
@@ -114,6 +114,7 @@ class Fingerprint:
         if is_users:
             used = bytecode.global_names(code) & function.__globals__.keys() - {"__name__", "__file__", "__builtins__"}
             variables |= {name: function.__globals__[name] for name in used}
+            variables = sources.hinted_globals(function) | variables
             self.functions[function] = variables | defaults
             packages = bytecode.imported_packages(code, function.__globals__.get("__package__") or "")
             yield self._hash([code, function.__name__, function.__doc__, function.__annotations__])

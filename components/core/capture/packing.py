@@ -10,6 +10,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
+from cloudpickle.cloudpickle import _make_skeleton_class, _make_skeleton_enum
 
 from pawl.components.core.capture import origins, sources
 from pawl.components.core.capture.fingerprint import Fingerprint
@@ -45,7 +46,16 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle would drop the name of its file, which tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
-        return origins.substitute(value) or super().reducer_override(value)
+        reduced = origins.substitute(value) or super().reducer_override(value)
+        if reduced is NotImplemented:
+            return reduced
+        build, arguments, *rest = reduced
+        if build in (_make_skeleton_class, _make_skeleton_enum):
+            # Given the class's id, cloudpickle would overwrite the original, or an earlier copy, and return that.
+            return build, (*arguments[:-2], None, arguments[-1]), *rest
+        if isinstance(value, FunctionType) and origins.is_users_function(value):
+            rest[0][1]["__globals__"] |= sources.hinted_globals(value)  # It has only those that the body uses.
+        return reduced
 
 
 def _pickled(value: Any, modules: Collection[str]) -> bytes:

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType
+from typing import Any
 
 from pawl.components.core.capture.bytecode import nested
 
@@ -26,6 +27,13 @@ def source_of(function: FunctionType) -> str | None:
     else:
         written = textwrap.dedent("\n".join(text.split("\n")[_first_line(node) - 1 : node.end_lineno]))
     return written if _parsed(written).body else ast.unparse(node)
+
+
+def hinted_globals(function: FunctionType) -> dict[str, Any]:
+    """Return the globals that the function's type hints name as text. A tool's schema is made from these hints."""
+    texts = (hint for hint in function.__annotations__.values() if isinstance(hint, str))
+    names = {node.id for text in texts for node in ast.walk(_parsed(text)) if isinstance(node, ast.Name)}
+    return {name: function.__globals__[name] for name in names & function.__globals__.keys()}
 
 
 def tallies(functions: Iterable[FunctionType]) -> set[str]:

@@ -2,10 +2,10 @@
 
 import linecache
 import os
-import pickle
 import subprocess
 import sys
 import textwrap
+import typing
 import uuid
 
 import pytest
@@ -31,7 +31,6 @@ def reference(code, namespace=None):
 
 
 def copy_of(name):
-    pickle.loads(pickle.dumps(callables.WithCallables(None, callables.sources_in(name))))
     return load_function(name, "test")
 
 
@@ -122,6 +121,42 @@ def test_a_copy_has_the_values_from_when_it_was_named():
     name = reference("", namespace)
     namespace["BASE"][0] = 0
     assert copy_of(name)(3) == (16, True)
+
+
+def test_each_copy_is_new_and_leaves_the_originals_alone():
+    namespace = cell("""
+        import dataclasses, enum
+        class Kind(enum.Enum):
+            ONE = 1
+        @dataclasses.dataclass
+        class Counter:
+            n: int = 0
+            def __call__(self):
+                self.n += self.step * Kind.ONE.value
+                return self.n
+        Counter.step, f = 1, Counter()
+    """)
+    first = reference("", namespace)
+    copies = [copy_of(first), copy_of(reference("Counter.step = 10", namespace)), copy_of(first)]
+    assert [copy() for copy in copies] == [1, 10, 1]
+    assert namespace["f"]() == 10
+
+
+def test_type_hints_that_are_text_are_hashed_and_can_be_read_in_a_copy():
+    code = "from __future__ import annotations\nimport typing\nUnit = typing.Literal['{}']\ndef f(x: Unit): pass"
+    assert typing.get_type_hints(copy_of(reference(code.format("m")))) == {"x": typing.Literal["m"]}
+    assert reference(code.format("m")) != reference(code.format("km"))
+
+
+def test_a_tokenizer_is_copied_and_keeps_its_hash_when_it_is_used(toy):
+    code = f"""
+        import transformers
+        tokenizer = transformers.AutoTokenizer.from_pretrained({toy["model"]["name"]!r})
+        def f(text): return tokenizer(text).input_ids
+    """
+    name = reference("", namespace := cell(code))
+    assert copy_of(name)("a 1") == namespace["f"]("a 1")
+    assert reference("", namespace) == reference(code) == name
 
 
 def test_the_users_own_modules_are_hashed_and_sent_by_content(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import base64
 import datetime
 import functools
 import io
+import random
 from pathlib import Path
 
 import datasets
@@ -87,6 +88,12 @@ def test_rows_may_be_held_out_mixed_sliced_and_transformed():
     assert list(map(len, rows_of(recipe_of([ROWS, as_dataset(), "word-problems"])))) == [2, 2, 2048]
     shouted = as_dataset().with_transform(lambda batch: {"prompt": [x.upper() for x in batch["name"]]})
     assert rows_of(recipe_of(shouted)) == [[{"prompt": "ÅSA"}, {"prompt": "BO"}]]
+
+
+def test_a_transform_with_state_gives_the_same_rows_each_time():
+    luck = random.Random(0)
+    recipe = recipe_of({"name": ROWS, "transform": lambda rows: ({"n": luck.random()} for _ in rows)})
+    assert rows_of(recipe) == rows_of(recipe) == [[{"n": luck.random()}, {"n": luck.random()}]]
 
 
 def test_images_are_stored_with_their_rows(tmp_path):

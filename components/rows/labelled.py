@@ -3,13 +3,13 @@
 from pawl.components.errors import RowError
 from pawl.components.records import Row
 from pawl.components.rows import columns as names
-from pawl.components.rows.columns import Columns, find, matches, optional
+from pawl.components.rows.columns import Columns, find, optional, plain_name
 from pawl.components.rows.messages import Conversation, truth
 from pawl.components.rows.shapes import read_demonstration, read_pair
 
 _OTHER_SPELLINGS = {
-    **dict.fromkeys(("t", "y", "yes", "+1", "good", "desirable", "positive", "chosen"), True),
-    **dict.fromkeys(("f", "n", "no", "-1", "-1.0", "bad", "undesirable", "negative", "rejected"), False),
+    **dict.fromkeys(("t", "y", "yes", "+1", "good", "up", "desirable", "positive", "chosen"), True),
+    **dict.fromkeys(("f", "n", "no", "-1", "-1.0", "bad", "down", "undesirable", "negative", "rejected"), False),
 }
 
 
@@ -30,8 +30,10 @@ def read_labelled(row: Row, columns: Columns) -> tuple[Conversation, ...]:
     """Return a conversation for each label. In a row that is one whole conversation, only the last answer counts."""
     if _is_pair(row, columns):
         return read_pair(row, columns)
-    (is_desirable,), labels = read_labels(row, columns), matches(row, names.LABEL)
-    unlabelled = {key: value for key, value in row.items() if key not in labels}  # SFT would leave a bad answer out.
+    (is_desirable,) = read_labels(row, columns)
+    # SFT's reader would leave a bad answer out, or take a label named `target` for an answer.
+    labels = {*names.LABEL, plain_name(columns.label_key or "label")} - {plain_name(columns.answer_key or "")}
+    unlabelled = {key: value for key, value in row.items() if plain_name(key) not in labels}
     conversation = read_demonstration(unlabelled, columns, may_be_empty=not is_desirable)
     if conversation.is_text:
         raise RowError("it is running text, but a labelled row needs a prompt and a completion")

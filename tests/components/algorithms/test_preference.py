@@ -125,7 +125,7 @@ def test_pairs_and_conversations_mix_with_labelled_rows(opened):
     assert found == [("a", "1", 1), ("a", "2", 0), ("c3d", "4", 0), ("e", "", 0)]
 
 
-@pytest.mark.parametrize("labels", ["True False", "TRUE false", "1 0", "1.0 0.0", "1 -1", "yes No", "good bad"])
+@pytest.mark.parametrize("labels", ["True False", "TRUE false", "1 0", "1.0 0.0", "1 -1", "yes No", "up down"])
 def test_labels_are_read_as_a_csv_file_holds_them(opened, labels):
     good, bad = labels.split()
     inputs = opened(f"prompt,completion,Label\na,x,{good}\nb,y,{bad}\n", file="rows.csv")
@@ -135,6 +135,12 @@ def test_labels_are_read_as_a_csv_file_holds_them(opened, labels):
 def test_the_column_of_labels_can_be_named(opened):
     rows = [{"prompt": "a", "completion": "x", "label": "maths", "vote": {"up": up}} for up in (False, True)]
     assert [x.samples[0].grade.reward for x in groups_of(opened(rows, "data.label_key=vote.up"))] == [0, 1]
+
+
+@pytest.mark.parametrize(("answer", "overrides"), [("completion", ()), ("label", ("data.answer_key=label",))])
+def test_a_named_column_may_have_the_usual_name_of_another(opened, answer, overrides):
+    inputs = opened([{"prompt": "a", answer: "x", "target": False}], "data.label_key=target", *overrides)
+    assert [(*as_text(inputs, x), x.grade.reward) for x in samples_of(groups_of(inputs))] == [("a", "x", 0)]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,11 @@ from pawl.components.config.section import Section, key
 
 @dataclass(frozen=True, kw_only=True)
 class CurriculumSettings(Section):
-    pass_reward: float = key(1.0, "A sample with this reward or more passes, unless `environment.correct` decides.")
+    pass_reward: float | None = key(
+        None,
+        "The least reward that passes, unless `environment.correct` decides. Unset: 1, or for a list of rewards the "
+        "sum of their positive weights.",
+    )
     solved_rate: float = key(0.9, "A prompt whose recent pass rate reaches this is set aside.", gt=0, le=1)
     recheck_after: int = key(50, "Steps after which a prompt that was set aside is sampled again.", ge=1)
     min_chance: float = key(0.1, "The least chance that an unsolved prompt is sampled when its turn comes.", gt=0, le=1)

@@ -1,6 +1,6 @@
 """A run's `curriculum/` folder, with the pass rates of each step's groups. Its keys are a stored format."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +29,13 @@ class PassRateLog:
 
     def files_through(self, step: int) -> list[Path]:
         return [path for number in range(1, step + 1) if (path := self.path(number)).exists()]
+
+    def find_errors(self) -> Iterator[str]:
+        for path in sorted(self.folder.glob("step-*.json")):
+            try:
+                files.read_record(path)
+            except DamagedError as error:
+                yield str(error)
 
     def write(self, step: int, record: StepPassRates) -> None:
         rates = [[*position, rate] for position, rate in record.pass_rates]

@@ -80,7 +80,7 @@ class PromptDraws:
 
 
 def _pass_rates(
-    journal: Journal, rounds: Sequence[Batch], correct: Mapping[str, str], pass_reward: float
+    journal: Journal, rounds: Sequence[Batch], correct: Mapping[str, str], pass_reward: float | None
 ) -> dict[int, float]:
     groups = (group for batch in rounds for group in journal.read(batch, with_routes=False))
     return {group.id: rate for group in groups if (rate := pass_rate(group, correct, pass_reward)) is not None}

@@ -70,6 +70,7 @@ def verify(
 
 def _file_errors(directory: RunDirectory) -> Iterator[str]:
     yield from directory.checksums.find_errors()
+    yield from directory.pass_rates.find_errors()
     yield from filter(None, map(directory.checkpoints.find_error, directory.checkpoints.steps()))
     for step in directory.journal.steps():
         yield from dict.fromkeys(error for _, error in directory.journal.find_errors(step))

@@ -24,6 +24,10 @@ def chosen(rates, count, step=2, start=0, passes=1):
     return choose(range(start, start + passes * len(rates)), count, standing_of, step, 0, DEFAULTS)
 
 
+def listed(**rewards):
+    return Grade(sum(rewards.values()), rewards, weights=dict.fromkeys(rewards, 1.0))
+
+
 def test_rows_are_sampled_in_proportion_to_the_variance_of_passing():
     choice = chosen([None, 0.5, 0.25, 0.0, 0.875, 1.0], count=6000, passes=10_000)
     counts = Counter(draw % 6 for draw in choice.draws)
@@ -65,26 +69,37 @@ def test_the_history_gives_the_recent_rate_as_of_a_step():
             0.5,
         ),
         ([Grade(3.0, logged={"acc": 0.0}), Grade(3.0, logged={"acc": 0.0})], {}, 0.0),
+        ([listed(acc=1.0, form=1.0), listed(acc=0.0, form=1.0)], {}, 0.5),
+        ([listed(right=1.0), Grade(0.5, {"right": 1.0, "cost": 0.0}, weights={"right": 0.5, "cost": -1})], {}, 1.0),
         ([Grade(1.0), Grade(1.0, error="it raised", floored=True)], {}, 0.5),
         ([Grade(1.0), Grade(error="rate limit", transient=True)], {}, 1.0),
         ([Grade(error="rate limit", transient=True), Grade(applies=False)], {}, None),
     ],
 )
 def test_what_passes(grades, correct, expected):
+    assert pass_rate(group_of(grades), correct, DEFAULTS.pass_reward) == expected
+
+
+def test_a_stated_reward_passes_whatever_the_weights():
+    assert pass_rate(group_of([listed(right=1.0, form=0.2), listed(right=0.0, form=0.2)]), {}, 1.0) == 0.5
+
+
+def group_of(grades):
     tokens, mask = np.array([1, 2]), np.array([False, True])
     weights = [float(grade.is_graded or grade.floored) for grade in grades]
     samples = (
         Sample(id=str(n), group_id=0, token_ids=tokens, loss_mask=mask, grade=grade, weight=weights[n])
         for n, grade in enumerate(grades)
     )
-    assert pass_rate(Group(Prompt(0, 0, "", {}, (1,)), tuple(samples)), correct, 1.0) == expected
+    return Group(Prompt(0, 0, "", {}, (1,)), tuple(samples))
 
 
 def test_a_lost_or_altered_file_is_named(tmp_path):
     log, record = PassRateLog(tmp_path), StepPassRates("rows", [((0, 3), 0.25)], {"train/curriculum/new": 1})
     log.write(1, record)
-    assert log.read(1) == record
+    assert (log.read(1), list(log.find_errors())) == (record, [])
     log.path(1).write_text(log.path(1).read_text().replace("0.25", "0.75"))
+    assert [str(log.path(1)) in error for error in log.find_errors()] == [True]
     for step in (1, 2):
         with pytest.raises(InputError, match=f"step-00000{step}.json is missing or damaged"):
             log.read(step)

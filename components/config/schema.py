@@ -134,6 +134,19 @@ class CheckpointSettings(Section):
         return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86_400), strict=False))
 
 
+DiagnosisKind = Literal[
+    "entropy_explosion",
+    "entropy_collapse",
+    "truncation",
+    "same_output",
+    "score_collapse",
+    "divergence",
+    "correct_fell",
+    "held_out_fell",
+    "reward_follows_length",
+]
+
+
 @dataclass(frozen=True, kw_only=True)
 class HealthSettings(Section):
     flat_reward_steps: int | None = key(
@@ -144,6 +157,9 @@ class HealthSettings(Section):
     untaught_steps: int | None = key(3, "Steps in which a teacher could score none of the tokens.", ge=1)
     drift_steps: int | None = key(5, "Steps with `train/token_mult_prob_error` above `max_prob_error`.", ge=1)
     max_prob_error: float = key(1.5, "The tolerated sampler-trainer mismatch; 1 is perfect agreement.", ge=1)
+    expected: tuple[DiagnosisKind, ...] = key(
+        (), "Diagnoses that the task intends. They give no warning, and do not count in a sweep.", if_absent=()
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,20 +10,22 @@ from itertools import takewhile
 from statistics import median
 from typing import Literal
 
+from pawl.components.config.schema import DiagnosisKind
 from pawl.components.metrics.curves import Line, Stretch, rise
-from pawl.components.metrics.sample_signs import StepSamples
+from pawl.components.metrics.sample_signs import StepSamples, has_best_length
 from pawl.components.records import Row
 
 Category = Literal["collapse", "gamed reward"]
-_MEANS_CORRECT = re.compile(r"(^|[/_.])(acc|accuracy|correct|correctness|exact)($|[/_])")
+_MEANS_CORRECT = re.compile(r"(^|[/_.])(acc|accuracy|correct|correctness|exact|right|solved)($|[/_])")
 _LEVEL_STEPS, _TREND_STEPS = 5, 20  # The most steps that are averaged for a level, and for a noisy reward.
 _LIKELY, _CLEAR, _CERTAIN = 2.0, 3.0, 4.0  # In standard errors.
 _SHOWN_CHARACTERS = 120
+_IF_INTENDED = " If the task wants that, set health.expected=[{}]."
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    kind: str  # A stable name, such as `entropy_explosion`.
+    kind: DiagnosisKind
     category: Category
     message: str  # A sentence with the figures and their steps.
     sample: dict[str, str] | None = None  # The end of a `prompt`, and the start of its `completion`.
@@ -97,14 +99,16 @@ def diagnose_run(
     training: Sequence[StepSamples] = (),
     held_out: Sequence[StepSamples] = (),
     correct_names: Collection[str] = (),
+    expected: Collection[str] = (),
 ) -> list[Diagnosis]:
     """Return what is wrong with a run at its last step. `lines` are its metrics under one reward, oldest first.
 
     `training` and `held_out` hold samples of an early step and then of the latest. `correct_names` are the components
     that mean a correct answer. Without them, a component counts if it has a name such as `correct` or `acc`.
+    `expected` are the kinds to leave out.
     """
     evidence = _Evidence(lines, [x for x in training if x.rows], [x for x in held_out if x.rows], correct_names)
-    return [found for rule in _RULES for found in rule(evidence)]
+    return [found for rule in _RULES for found in rule(evidence) if found.kind not in expected]
 
 
 def _entropy_explosion(run: _Evidence) -> Iterator[Diagnosis]:
@@ -137,7 +141,9 @@ def _entropy_collapse(run: _Evidence) -> Iterator[Diagnosis]:
     else:
         return
     least = 0.9 if steps < 3 else 0.4 if steps < 10 else 0.3  # A few steps may have drawn hard prompts.
-    if wrong >= least and not (name == "accuracy" and held_out.values[-1] > 0.75):
+    accuracy = held_out.values[-1] if name == "accuracy" else 0
+    has_learnt = (wrong < 0.5 or accuracy > 0.5) and (run.reward_gain() or run.correctness_rose())
+    if wrong >= least and accuracy <= 0.75 and not has_learnt:
         message = (
             f"Entropy vanished, from {start} to {curve[-min(steps, 3) :]}, while {wrong:.0%} of the answers are wrong. "
             "A prompt's samples no longer differ, so nothing more is learnt."
@@ -179,6 +185,7 @@ def _same_output(run: _Evidence) -> Iterator[Diagnosis]:
             return
         if last.prompts >= fewest_if_right and (now.mean == 1 or len({row["reward"] for row in graded}) > 1):
             message += " It is rewarded, so the reward may not check the answer against the prompt."
+            message += _IF_INTENDED.format("same_output")
             yield Diagnosis("same_output", "gamed reward", message, _shown(same[0]))
             return
 
@@ -227,7 +234,7 @@ def _reward_without_correctness(run: _Evidence) -> Iterator[Diagnosis]:
 def _reward_follows_length(run: _Evidence) -> Iterator[Diagnosis]:
     gain, lengths = run.reward_gain(), run.curve("train/mean_gen_tokens_per_sample")
     found = [(x, some.step) for some in run.training if (x := some.length_correlation()) is not None]
-    if not (gain and lengths and found) or run.correctness_rose():
+    if not (gain and lengths and found) or run.correctness_rose() or has_best_length(run.training):
         return
     (start, end), (correlation, step) = lengths.ends(_TREND_STEPS), found[0]
     grew, shrank = end.mean >= 1.25 * start.mean, end.mean <= start.mean / 1.5
@@ -235,7 +242,7 @@ def _reward_follows_length(run: _Evidence) -> Iterator[Diagnosis]:
         message = (
             f"The reward follows length: their rank correlation is {correlation:.2f} at step {step}. The reward rose "
             f"from {gain[0]} to {gain[1]} as the mean length went from {start} to {end} tokens."
-        )
+        ) + _IF_INTENDED.format("reward_follows_length")
         yield Diagnosis("reward_follows_length", "gamed reward", message, run.example())
 
 

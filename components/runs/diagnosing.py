@@ -22,9 +22,11 @@ class Diagnoser:
     """Diagnoses one run. It reads the start of at most four files of samples, however long the run is."""
 
     def __init__(self, directory: RunDirectory) -> None:
-        self._directory, self._correct_names = directory, set[str]()
+        self._directory, self._correct_names, self._expected = directory, set[str](), set[str]()
         with suppress(InputError):  # A damaged recipe is no reason to hide the rest.
-            self._correct_names = set(_correct_names(stored_recipe(directory)))
+            stored = stored_recipe(directory)
+            self._correct_names = set(_correct_names(stored))
+            self._expected = set(stored.get("health", {}).get("expected", ()))
 
     def diagnose(self, lines: Sequence[Line]) -> list[Diagnosis]:
         """Judge the run at the last of these lines of its metrics. Figures under an earlier reward are left out."""
@@ -44,7 +46,7 @@ class Diagnoser:
         ]
         trained = [step for step in self._directory.rollouts_files() if since <= step <= lines[-1]["step"]]
         training, held_out = self._ends(trained, held_out=False), self._ends(alike, held_out=True)
-        return diagnose_run(comparable, training, held_out, self._correct_names)
+        return diagnose_run(comparable, training, held_out, self._correct_names, self._expected)
 
     def _ends(self, steps: Sequence[int], held_out: bool) -> list[StepSamples]:
         return [StepSamples(step, self._first_rows(step, held_out)) for step in sorted({*steps[:1], *steps[-1:]})]

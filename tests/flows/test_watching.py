@@ -86,7 +86,7 @@ def test_a_run_that_dies_at_its_stopping_step_stops_there_and_stays_finished(toy
     assert any("finished already" in note and "2 validations" in note for note in notes)
 
 
-@pytest.mark.workflow
+@pytest.mark.slow  # The form that so violent a collapse takes may depend on the processor.
 def test_a_real_collapse_is_named_once_in_the_run_and_in_its_status(toy, tmp_path):
     display = Counts()
     every_row = "rollout.prompts_per_step=20", "rollout.samples_per_prompt=4"  # So half of a fixed answer is wrong.

@@ -107,6 +107,7 @@ def test_each_form_of_a_lora_run_is_the_same_model(tmp_path):
 @pytest.mark.workflow
 def test_an_adapter_brings_the_tokens_that_it_added(tmp_path):
     base = save_tiny_model(tmp_path / "base")
+    torch.manual_seed(0)
     module, tokenizer = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
     tokenizer.add_tokens(["<plan>"])
     module.resize_token_embeddings(len(tokenizer), mean_resizing=False)

@@ -51,7 +51,8 @@ class Halving:
 
 def is_unsound(lines: Sequence[Mapping[str, Any]], recipe: Recipe) -> bool:
     """Return whether these metrics show a collapse or a gamed reward. Samples are not read, as they may be pruned."""
-    return bool(lines and diagnose_run(lines, correct_names=set(correct_components(recipe).values())))
+    correct_names = set(correct_components(recipe).values())
+    return bool(lines and diagnose_run(lines, correct_names=correct_names, expected=recipe.health.expected))
 
 
 def checked_halving(

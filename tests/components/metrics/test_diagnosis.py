@@ -1,8 +1,16 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import yaml
 
 from pawl.components.metrics.diagnosis import diagnose_run
 from pawl.components.metrics.sample_signs import StepSamples
+from pawl.components.recipe.load import load_recipe
+from pawl.components.runs.sweeps.halving import is_unsound
+from pawl.components.storage.run_directory import RunDirectory
+from pawl.infra.driver.run_warnings import Warnings
+from tests.stored_runs import copy_run
 
 USUAL = {"reward": 0.3, "reward_range": 1.0, "entropy": 1.8, "truncation_rate": 0.1, "groups/mixed": 0.6}
 USUAL |= {"groups/all_wrong": 0.3, "generated_samples": 64, "mean_gen_tokens_per_sample": 20.0, "loss": 0.0}
@@ -78,6 +86,45 @@ def test_a_reward_that_follows_length_is_named_unless_the_answers_got_better():
     assert kinds(run(12, **ramps), by_length) == {"reward_follows_length"}
     assert not kinds(run(12, **ramps, rewards__correct=(0.1, 0.8)), by_length)
     assert not kinds(run(12, **ramps), [samples(1, [("x" * n, n * 7 % 10 / 10) for n in range(1, 33)], 8)])
+
+
+def test_a_reward_that_asks_for_a_certain_length_is_not_accused():
+    lines = run(12, reward=(-15, -2), mean_gen_tokens_per_sample=(45, 20))
+    first, last = (
+        samples(step, [("x" * n, -abs(20 - n)) for n in lengths], 8)
+        for step, lengths in ((1, range(21, 53)), (12, range(12, 28)))
+    )
+    assert not kinds(lines, [first, last])
+    shorter_is_better = samples(12, [("x" * n, 20 - n) for n in range(12, 28)], 8)
+    assert kinds(lines, [first, shorter_is_better]) == {"reward_follows_length"}
+
+
+def test_the_shipped_reward_for_right_and_brief_answers_is_not_accused():
+    ramps = {"reward": (0.1, 1.4), "mean_gen_tokens_per_sample": (15, 4), "rewards__right": (0, 0.6)}
+    assert not kinds(run(20, **ramps), [samples(1, [("x" * n, 1 - n / 32) for n in range(1, 33)], 8)])
+
+
+def test_a_run_that_grows_certain_once_most_answers_are_right_has_not_collapsed():
+    ramps = CERTAIN | {"reward": (0.05, 0.6, 0.6), "groups__all_wrong": (0.8, 0.42, 0.42)}
+    assert not kinds(run(20, {0: 0.0, 10: 0.6, 20: 0.72}, **ramps))
+    assert not kinds(run(20, **ramps))
+
+
+@pytest.mark.parametrize(("expected", "warnings"), [([], 1), (["truncation"], 0), (["same_output"], 1)])
+def test_trouble_gets_one_warning_and_counts_in_a_sweep_unless_it_is_expected(tmp_path, expected, warnings):
+    directory, notes = RunDirectory(copy_run("ppo", tmp_path)[0]), []
+    stored = yaml.safe_load(directory.recipe_file.read_text())
+    stored["health"]["expected"] = expected
+    directory.recipe_file.write_text(yaml.safe_dump(stored))
+    directory.metrics.path.write_text("")
+    lines = run(30, truncation_rate=(0.1, 0.95, 0.95))
+    live = Warnings(SimpleNamespace(directory=directory, total_steps=30), notes.append)
+    live.reload()
+    for line in lines:
+        live.record(line)
+    assert ["Truncation took over" in note for note in notes] == [True] * warnings
+    recipe = load_recipe({"model": {"name": "m"}, "data": {"train": "a.jsonl"}}, [f"health.expected={expected}"])
+    assert is_unsound(lines, recipe) == bool(warnings)
 
 
 def test_one_output_that_earns_every_reward_is_gaming():

@@ -1,4 +1,4 @@
-"""The names that users' code, stored recipes and submitted jobs rely on, with their signatures in release 0.1.0."""
+"""The names that users' code, stored recipes and submitted jobs rely on. A released signature may only grow."""
 
 import inspect
 import pkgutil
@@ -17,14 +17,19 @@ ROOT = Path(__file__).parents[1]
 # A default that is a function or an object is written as `...`.
 SIGNATURES = {
     "pawl.pipelines": """
-        train(recipe, *overrides, run_dir=None, output=None, listener=...)
+        train(recipe, *overrides, run_dir=None, output=None, listener=None, callback=None)
+        pipeline(source, *overrides, run_dir=None, stage=None, results=None, listener=None)
+        sweep(recipe, *overrides, run_dir=None, halve_at=None, metric=None, goal=None, listener=None, callback=None)
         check(recipe, *overrides, recipe_only=False, layout_only=False)
-        score(recipe, file, *overrides)
-        evaluate(source, *overrides, model=None, against=None, data=None, k=None, output=None, samples=None)
-        export(source, output, *overrides, step=None, adapter_only=False)
-        status(run_dir)
-        fork(parent_dir, *overrides, at_step=None, from_stage=None, run_dir=None, listener=...)
-        rerun(run_dir, step, stage, *overrides, fork_dir=None, request=None, listener=...)
+        score(recipe, file=None, *overrides, steps=None, held_out=False)
+        rollouts(run, *overrides, steps=None, held_out=False, tokens=False)
+        report(*runs, output='report.html', solved=None, match=None)
+        chat(source, *overrides, against=None)
+        evaluate(source, *overrides, model=None, against=None, data=None, k=None, output=None, samples=None, show=0)
+        export(source, output, *overrides, step=None, adapter_only=False, precision='float32', push_to_hub=None, public=False)
+        status(run_dir, *others)
+        fork(parent_dir, *overrides, at_step=None, from_stage=None, run_dir=None, listener=None, callback=None)
+        rerun(run_dir, step, stage, *overrides, fork_dir=None, request=None, listener=None, callback=None)
         verify(run_dir, *overrides, step=None, replay=True, listener=...)
         init(folder='.', template='grpo')
         serve(*recipes, overrides=(), cron=None, infra=None, listener=...)

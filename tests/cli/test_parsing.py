@@ -15,21 +15,27 @@ from pawl.cli.output import field_lines, table_lines
 from pawl.components.errors import InputError, PawlError, RunStoppedError
 from tests.cli.parsing import leaf_commands, parse
 
-# Recorded from the parser of release 0.1.0. A word is NAME:TYPE=DEFAULT, and "!" marks a required option. An argument
-# may be optional (?), or repeat (* and +). The names of the engines are checked by `install_engine`.
-RELEASED = {
+# Nothing released may be taken away. A word is NAME:TYPE=DEFAULT, and "!" marks a required option. An argument may
+# be optional (?), or repeat (* and +). The names of the engines are checked by `install_engine`.
+PINNED = {
     "train": "RECIPE key=value* --run-dir:str --output:str",
     "check": "RECIPE key=value* --recipe-only --layout-only --json",
-    "score": "RECIPE FILE key=value*",
-    "status": "DIR --json",
+    "pipeline": "FILE key=value* --run-dir:str --stage:str --results:str",
+    "sweep": "RECIPE key=value* --run-dir:str --halve-at:int --metric:str --goal:max|min",
+    "score": "RECIPE FILE? key=value* --steps:str --held-out --summary --json",
+    "status": "DIR...+ --json",
+    "rollouts": "RUN key=value* --steps:str --held-out --tokens",
+    "report": "RUN+ --output:str=report.html --solved:str --match:str",
+    "chat": "SOURCE key=value* --against:str --system:str --temperature:float --max-new-tokens:int --serve --port:int",
     "ui": "",
-    "eval": "SOURCE key=value* --model:str --against:str --data:str -k:int --output:str --samples:str --json",
-    "export": "SOURCE OUTPUT key=value* --step:int --adapter-only",
+    "eval": "SOURCE key=value* --model:str --against:str --data:str -k:int --output:str --samples:str --show:int "
+    "--json",
+    "export": "SOURCE OUTPUT key=value* --step:int --adapter-only --precision:str=float32 --push-to-hub:str --public",
     "fork": "DIR key=value* --at-step:int --from-stage:load|generate|score|select|logprob|advantage|pack|train "
     "--run-dir:str",
     "verify": "DIR key=value* --step:int --no-replay --json",
     "serve": "RECIPE+ --cron:str --infra:str",
-    "init": "DIR?=. --template:grpo|xtoken=grpo",
+    "init": "DIR?=. --template:grpo|pipeline|xtoken=grpo",
     "node head": "--address:str! --port:int=6379 --cpus:int --gpus:int",
     "node join": "HEAD --address:str! --cpus:int --gpus:int",
     "engine install": "ENGINE --cpu --path:str",
@@ -64,11 +70,11 @@ def described(parameter):
     return f"{name}:{kind}{default}{'!' if parameter.required else ''}"
 
 
-def test_the_commands_and_flags_are_those_of_the_release():
-    assert {name: " ".join(map(described, x.params)) for name, x in leaf_commands().items()} == RELEASED
+def test_the_commands_and_flags_are_the_pinned_ones():
+    assert {name: " ".join(map(described, x.params)) for name, x in leaf_commands().items()} == PINNED
 
 
-@pytest.mark.parametrize("name", RELEASED)
+@pytest.mark.parametrize("name", PINNED)
 def test_a_command_s_help_has_an_example_that_parses(name, capsys):
     assert main([*name.split(), "-h"]) == 0
     (example,) = (x.partition("Example: pawl ")[2] for x in capsys.readouterr().out.splitlines() if "Example:" in x)
@@ -121,9 +127,9 @@ def test_text_reaches_a_command_unchanged():
         ("trian", "'train'"),
         ("train", "RECIPE"),
         ("train r --run-dri d", "--run-dir"),
-        ("status a [/b]", "[/b]"),
+        ("ui [/b]", "[/b]"),
         ("export a b --step many", "--step"),
-        (f"status a {TOKEN}XXXX", "***"),
+        (f"ui {TOKEN}XXXX", "***"),
         ("check quickstart --recipe-only --layout-only", "together"),
         ("verify a --step 0 --no-replay", "together"),
         ("k8s run quickstart --name --dry-run", "requires an argument"),

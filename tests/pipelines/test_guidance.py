@@ -11,6 +11,7 @@ from transformers import AutoConfig
 from pawl import pipelines
 from pawl.cli.main import main
 from pawl.components.models.families.warnings import family_warnings
+from pawl.pipelines.launch.pipeline_source import shipped_pipelines
 from pawl.pipelines.launch.recipe_source import shipped_recipes
 from tests.runs import free_port
 from tests.tiny import save_tiny_model
@@ -19,7 +20,7 @@ from tests.tiny import save_tiny_model
 def test_every_recipe_is_listed_with_its_hardware(capsys):
     assert main(["recipes", "--json"]) == 0
     listed = {recipe["name"]: recipe for recipe in json.loads(capsys.readouterr().out)}
-    assert listed.keys() == shipped_recipes().keys()
+    assert listed.keys() == shipped_recipes().keys() | shipped_pipelines().keys()
     assert (listed["grpo-30b-moe-32gpu"]["hardware"], listed["grpo-30b-moe-32gpu"]["run"]) == (
         "32 x 80 GB GPU",
         "never",

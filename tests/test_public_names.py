@@ -26,7 +26,8 @@ SIGNATURES = {
         report(*runs, output='report.html', solved=None, match=None)
         chat(source, *overrides, against=None)
         evaluate(source, *overrides, model=None, against=None, data=None, k=None, output=None, samples=None, show=0)
-        export(source, output, *overrides, step=None, adapter_only=False, precision='float32', push_to_hub=None, public=False)
+        export(source, output, *overrides, step=None, adapter_only=False, precision='float32', \
+push_to_hub=None, public=False)
         status(run_dir, *others)
         fork(parent_dir, *overrides, at_step=None, from_stage=None, run_dir=None, listener=None, callback=None)
         rerun(run_dir, step, stage, *overrides, fork_dir=None, request=None, listener=None, callback=None)

@@ -12,6 +12,7 @@ from prefect.states import Cancelled, Completed, Failed, State
 from pawl import pipelines
 from pawl.components.core.handles import Listener, Stage, StepFinished
 from pawl.components.errors import RunStoppedError
+from pawl.infra.process.environment import prepare_environment
 from pawl.pipelines import kubernetes
 from pawl.pipelines.commands import promoting
 from pawl.pipelines.commands.pipeline import checked_directory
@@ -43,6 +44,7 @@ def pipeline(file: str, overrides: list[str] | None = None, run_dir: str | None 
         overrides: Overrides for all stages or for one, such as seed=1 or sft.train.steps=20.
         run_dir: The folder for all stages' results. Default: runs/ and the file's name.
     """
+    prepare_environment()  # A work pool's process has not had it, and the check comes before any run.
     loaded = load_pipeline(file, overrides or ())
     attempt = PipelineRun(loaded, list(loaded.stages), {}, checked_directory(loaded, run_dir), _log_notes())
     try:

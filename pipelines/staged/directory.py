@@ -29,7 +29,9 @@ class PipelineDirectory:
     def current(self, stage: str) -> Path | None:
         """Return the version that the stage's link leads to, or None if Pawl has made no such link."""
         link = self.path / stage
-        return self.path / link.readlink() if link.is_symlink() and link.readlink().parent == Path(_VERSIONS) else None
+        target = link.readlink() if link.is_symlink() else Path()
+        is_ours = target.parent == Path(_VERSIONS) and target.name.startswith(f"{stage}-")
+        return self.path / target if is_ours else None
 
     def link(self, stage: str, version: Path) -> None:
         if self.current(stage) != version:

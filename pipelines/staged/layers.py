@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,9 @@ class Layer:
         _apply(nested, override_texts([settings]))
         return cls(override_texts([with_paths(nested, folder)]), is_shared)
 
+    def only(self, keys: Container[str]) -> "Layer":
+        return Layer([text for text in self.texts if key_of(text) in keys], self.is_shared)
+
     def values(self) -> dict[str, str]:
         return {key_of(text): text.partition("=")[2] for text in self.texts}
 
@@ -65,6 +68,10 @@ def layered_recipe(start: Raw, layers: Sequence[Layer], complete: Callable[[Raw]
             return Layered(raw, load_recipe(raw), skipped)
         except RecipeError as error:
             useless = {key: x for x in error.problems for key in shared - skipped.keys() if _rules_out(x, key)}
+            for key, reason in skipped.items():  # A section's type goes with a key that it cannot do without.
+                kind = f"{key.rpartition('.')[0]}.type"
+                if f"{key} is required" in error.problems and kind in shared - skipped.keys():
+                    useless[kind] = reason
             if not useless:
                 raise
             skipped |= useless

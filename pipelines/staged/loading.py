@@ -164,7 +164,6 @@ class _Loader:
         self.stages: dict[str, PipelineStage] = {}
         self._shared, self._for_all = shared, for_all
         self._layered: dict[str, Layered] = {}
-        self._skipped: list[dict[str, str]] = []
 
     def add(self, name: str, given: _Given, all_names: Sequence[str]) -> None:
         trained = [stage for stage in self.stages.values() if stage.makes_model]
@@ -191,15 +190,13 @@ class _Loader:
             _start_from(model, wanted or next(writers, BASE), self._layered[trained[0].name].raw["model"], own)
 
         self._layered[name] = layered = layered_recipe(start, layers, complete)
-        if not referred_stage(recipe or ""):
-            self._skipped.append(layered.skipped)
         require_no_secret(repr(layered.recipe), "The recipe")
         stage = PipelineStage(name, layered.recipe, scored)
         check_stage(stage, self.stages, all_names)
         self.stages[name] = stage
 
     def unused_shared_settings(self) -> list[str]:
-        first, *others = self._skipped
+        first, *others = (layered.skipped for layered in self._layered.values())
         return list(dict.fromkeys(reason for key, reason in first.items() if all(key in each for each in others)))
 
     def _layers(self, recipe: str | None, given: _Given) -> tuple[Raw, list[Layer]]:
@@ -211,9 +208,10 @@ class _Loader:
             return _recipe_settings(recipe) if recipe else {}, [self._shared, own, self._for_all, overrides]
         if earlier not in self._layered:
             raise InputError(f"there is no earlier stage {earlier}. Before it: {', '.join(self.stages) or 'none'}")
-        # That stage has the settings for all already, and perhaps overrides of its own above them.
-        again = Layer([text for text in self._for_all.texts if key_of(text) in own.values()], is_shared=True)
-        return self._layered[earlier].raw, [own, again, overrides]
+        # That stage has the settings for all already, perhaps below its own, apart from those it had no use for.
+        start = self._layered[earlier]
+        again = self._for_all.only({*start.skipped, *own.values()})
+        return start.raw, [self._shared.only(start.skipped), own, again, overrides]
 
 
 def _start_from(model: Raw, name: str, base: Raw, own: Mapping[str, str]) -> None:

@@ -10,13 +10,18 @@ import yaml
 
 from pawl import pipelines
 from pawl.cli.main import main
+from pawl.components.core.pins import NO_PINS, pinned
 from pawl.components.errors import InputError
 from pawl.components.metrics.model_comparison import Results, judge_results
+from pawl.components.models.files import find_files, model_digest
 from pawl.components.recipe.load import load_recipe
+from pawl.components.storage.run_directory import RunDirectory
 from pawl.pipelines.launch.pipeline_source import shipped_pipelines
 from pawl.pipelines.launch.recipe_source import shipped_recipes
+from pawl.pipelines.staged.directory import PipelineDirectory
 from pawl.pipelines.staged.loading import load_pipeline
 from tests.stages import toy_pipeline, write_pipeline
+from tests.stored_runs import FORMAT_1
 
 ROOT = Path(__file__).parents[2]
 
@@ -55,6 +60,40 @@ def test_later_layers_win_and_a_shared_key_applies_only_where_it_can():
     assert (two.algorithm.beta, two.train.batch_size, three.rollout.max_new_tokens) == (0.3, 3, 7)
     models = [(x.model.name, x.model.revision) for x in (one, two, three)]
     assert models == [("a/b", "v1"), ("stage:one", None), ("a/b", "v1")]
+
+
+def test_a_stage_that_builds_on_another_s_recipe_gets_the_shared_keys_which_that_one_skipped(staged, tmp_path):
+    staged["shared"]["algorithm"] = {"beta": 0.3}
+    staged["stages"]["dpo"]["recipe"] = "stage:sft"
+    staged["stages"]["grpo"] |= {"recipe": "stage:sft", "algorithm": {"type": "grpo"}}
+    stages = load_pipeline(write_pipeline(tmp_path, staged), ["rollout.max_new_tokens=7"]).stages
+    assert (stages["dpo"].recipe.algorithm.beta, stages["grpo"].recipe.rollout.max_new_tokens) == (0.3, 7)
+
+
+@pytest.mark.parametrize(
+    "environment",
+    [
+        {"type": "python", "function": "a.b:c"},
+        {"rewards": ["math", "a.b:c"], "timeout": 3},
+        {"type": "reward_model", "model": "a/b"},
+        {"type": "code"},
+    ],
+)
+def test_a_shared_environment_passes_over_an_offline_stage(environment):
+    shared = {"model": {"name": "a/b"}, "data": {"train": "a/b"}, "environment": environment}
+    stages = load_pipeline({"shared": shared, "stages": {"sft": {"algorithm": {"type": "sft"}}, "grpo": {}}}).stages
+    assert stages["grpo"].recipe.environment == load_recipe(shared).environment
+
+
+def test_a_dict_may_share_a_list_of_callables_and_hold_rows(staged, toy):
+    rows = [{"prompt": f"a {n}", "completion": "11"} for n in range(8)]
+    rewards = [{"name": "long", "function": lambda completion: float(len(completion)), "weight": 0.5}]
+    staged["shared"] |= {"data": {"train": rows, "validation": rows}, "environment": {"rewards": rewards}}
+    staged["stages"] = {"sft": {"algorithm": {"type": "sft"}}, "grpo": {}, "score": {"evaluate": {"against": "base"}}}
+    stages = pipelines.check(staged)["stages"]
+    assert stages["sft"]["data"]["train_rows"] == stages["score"]["rows"] == 8
+    trial = stages["grpo"]["rewards"][0]
+    assert trial["reward"] == len(trial["completion"]) / 2
 
 
 @pytest.mark.parametrize(
@@ -116,6 +155,14 @@ def test_a_folder_of_the_user_s_is_not_replaced_by_a_link(staged, tmp_path):
         pipelines.pipeline(write_pipeline(tmp_path, staged), run_dir=tmp_path / "runs")
 
 
+def test_a_link_that_the_user_made_to_a_version_stays(tmp_path):
+    directory = PipelineDirectory(tmp_path)
+    directory.link("sft", directory.version("sft", "1f0c"))
+    (tmp_path / "best").symlink_to("versions/sft-1f0c")
+    directory.unlink_all_but(())
+    assert [path.name for path in tmp_path.iterdir()] == ["best"]
+
+
 def test_the_check_gives_later_stages_the_template_and_the_head_that_earlier_ones_will_export(staged, tmp_path, capsys):
     template = "{% for m in messages %}{{ m.content }}{{ '99' if m.role == 'user' else eos_token }}{% endfor %}"
     staged["stages"]["sft"]["model"] = {"chat_template": template}
@@ -137,6 +184,18 @@ def test_the_shipped_pipelines_the_template_and_the_manual_s_examples_load(tmp_p
     for source in (*shipped_pipelines(), tmp_path / "pipeline.yaml", *map(yaml.safe_load, examples)):
         assert len(pipelines.check(source, recipe_only=True)["stages"]) > 1
     assert shipped_pipelines().keys().isdisjoint(shipped_recipes())
+
+
+def test_a_run_is_a_model_once_it_has_finished_and_a_pin_keeps_those_weights(tmp_path):
+    source = shutil.copytree(FORMAT_1 / "ppo", tmp_path / "source")
+    with pinned(NO_PINS):
+        first = find_files(str(source), None, "model.name", True).folder
+        RunDirectory(source).update_state(finished=None)
+        shutil.rmtree(source / "model")
+        assert find_files(str(source), None, "model.name", True).folder == first
+    assert model_digest(first) == model_digest(FORMAT_1 / "ppo/model")
+    with pytest.raises(InputError, match=r"model.name: .* has not finished.*checkpoints/step-"):
+        find_files(str(source), None, "model.name", True)
 
 
 def test_a_loss_wins_only_if_it_is_lower_beyond_the_noise_on_the_same_rows():

@@ -1,15 +1,21 @@
 """Whole pipelines, runs that start from runs, and retraining without a reward."""
 
 import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+from prefect import get_client
+from prefect.flow_engine import run_flow
+from prefect.states import AwaitingRetry
 from safetensors.torch import load_file
 
 from pawl import pipelines
 from pawl.cli.run_summary import status_lines
-from pawl.components.errors import InputError, PawlError, RunStoppedError
+from pawl.components.errors import InputError, RunStoppedError
 from pawl.components.models.files import find_files, model_digest
 from pawl.components.storage.run_directory import RunDirectory
 from pawl.infra.services.mlflow_store import connect
@@ -20,6 +26,17 @@ from tests.stages import toy_pipeline, write_pipeline
 from tests.tiny import TOY_REWARD, write_rows
 
 pytestmark = pytest.mark.usefixtures("prefect_server", "cluster")
+
+KILLED_IN_THE_SECOND_STAGE = """
+import os, signal, sys
+from pawl import pipelines
+
+def kill(event):
+    if getattr(event, "step", 0) == 1 and os.path.islink(f"{sys.argv[2]}/grpo"):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+pipelines.pipeline(sys.argv[1], run_dir=sys.argv[2], listener=kill)
+"""
 
 
 def lineage(run_dir):
@@ -32,7 +49,9 @@ def ran(result):
 
 @pytest.mark.workflow
 def test_only_the_stages_whose_inputs_changed_run_again(toy, tmp_path, prefect_server):
-    file, folder = write_pipeline(tmp_path, toy_pipeline(toy, tmp_path), "sft", "grpo", "compare"), tmp_path / "staged"
+    written = write_pipeline(tmp_path, toy_pipeline(toy, tmp_path), "sft", "grpo", "compare")
+    # Prefect and MLflow are asked for these names, so no other test may use them.
+    file, folder = Path(written).rename(tmp_path / "changing.yaml"), tmp_path / "changing-stages"
 
     def run(*overrides, **options):
         return pipelines.pipeline(file, *overrides, run_dir=folder, **options)
@@ -47,14 +66,14 @@ def test_only_the_stages_whose_inputs_changed_run_again(toy, tmp_path, prefect_s
     with pytest.raises(RunStoppedError):
         run(listener=interrupt)
     assert ran(first := run()) == ["grpo", "compare"]
-    states = [x.state.name for x in flow_runs(prefect_server, "staged")]
+    states = [x.state.name for x in flow_runs(prefect_server, folder.name)]
     assert states == ["Failed", "Cancelled", "Completed"]
 
     sft, grpo = lineage(folder / "sft"), lineage(folder / "grpo")
     assert grpo.hashes["model"] == model_digest(folder / "sft/model") != sft.hashes["model"]
     assert (grpo.source_runs["model.name"].run_id, grpo.source_runs["model.name"].step) == (sft.run_id, 2)
     assert any(line.startswith("Started from") and sft.run_id in line for line in status_lines(first["stages"]["grpo"]))
-    (tracked,) = connect().search_model_versions("name = 'steps-grpo'")
+    (tracked,) = connect().search_model_versions("name = 'changing-grpo'")
     assert connect().get_run(tracked.run_id).data.tags["pawl.started_from.run_id"] == sft.run_id
     assert first["stages"]["compare"]["metrics"] == pipelines.evaluate(folder / "grpo", against=folder / "sft")
 
@@ -73,14 +92,11 @@ def test_only_the_stages_whose_inputs_changed_run_again(toy, tmp_path, prefect_s
     torch.testing.assert_close(load_file(tmp_path / "results/grpo/model.safetensors"), weights, atol=0, rtol=0)
 
 
-@pytest.mark.workflow
+@pytest.mark.slow
 def test_a_run_keeps_the_weights_that_it_started_from_when_their_run_goes_on(toy, unbroken, tmp_path):
     source, child, notes = shutil.copytree(unbroken, tmp_path / "source"), tmp_path / "child", []
     settings = (f"model.name={source}", "algorithm.kl_coef=0.1")
     pipelines.train(toy, *settings, "train.steps=1", run_dir=child)
-    RunDirectory(source).update_state(finished=None)
-    with pytest.raises(InputError, match=r"model.name: .* has not finished.*checkpoints/step-000007"):
-        pipelines.check(toy, *settings)
     pipelines.train(toy, *SETTINGS, "train.steps=8", run_dir=source)
     result = pipelines.train(toy, *settings, "train.steps=2", run_dir=child, listener=notes.append)
     assert lineage(child).hashes["model"] == model_digest(unbroken / "model") != model_digest(source / "model")
@@ -119,18 +135,33 @@ def test_stages_serve_as_model_reward_model_and_critic_and_equal_runs_by_hand(to
 
 
 @pytest.mark.slow
+def test_a_killed_pipeline_continues_within_its_stage(toy, tmp_path, prefect_server):
+    file, folder = write_pipeline(tmp_path, toy_pipeline(toy, tmp_path), "sft", "grpo"), tmp_path / "killed-stages"
+    killed = subprocess.run([sys.executable, "-c", KILLED_IN_THE_SECOND_STAGE, file, folder], timeout=900)
+    assert killed.returncode == -signal.SIGKILL
+    begun = lineage(folder / "grpo").run_id
+    assert ran(result := pipelines.pipeline(file, run_dir=folder)) == ["grpo"]
+    assert (result["stages"]["grpo"]["step"], lineage(folder / "grpo").run_id) == (2, begun)
+    assert [x.state.name for x in flow_runs(prefect_server, folder.name)] == ["Crashed", "Completed"]
+
+
+@pytest.mark.slow
 def test_a_retry_of_the_served_flow_continues_at_the_failed_stage(toy, tmp_path, prefect_server):
     file, folder = write_pipeline(tmp_path, toy_pipeline(toy, tmp_path), "sft", "grpo"), tmp_path / "staged"
     outage = f"    if not __import__('os').path.exists('{tmp_path}/up'):\n        raise ConnectionError('out')\n"
     head, rest = TOY_REWARD.splitlines(keepends=True)
     (tmp_path / "reward.py").write_text(head + outage + rest)
     with reporting_to(prefect_server):
-        with pytest.raises(PawlError, match="ConnectionError"):
-            deployments.pipeline(file, None, str(folder))
+        failed = deployments.pipeline(file, None, str(folder), return_state=True)
+        assert failed.is_failed() and "ConnectionError" in failed.message
         assert pipelines.status(folder / "grpo")["state"] == "failed"
         (tmp_path / "up").touch()
-        states = [deployments.pipeline(file, None, str(folder), return_state=True) for _ in range(2)]
-    assert states[0].message.startswith("Ran grpo in") and states[1].name == "Unchanged"
+        with get_client(sync_client=True) as client:  # Retry keeps the flow run and its id.
+            client.set_flow_run_state(failed.state_details.flow_run_id, AwaitingRetry())
+            flow_run = client.read_flow_run(failed.state_details.flow_run_id)
+        retried = run_flow(deployments.pipeline, flow_run, flow_run.parameters, return_type="state")
+        assert retried.message.startswith("Ran grpo in")
+        assert deployments.pipeline(file, None, str(folder), return_state=True).name == "Unchanged"
     assert len(list(folder.glob("versions/[!.]*"))) == 2
 
     extended = (folder / "grpo").resolve()

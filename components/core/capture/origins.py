@@ -88,9 +88,9 @@ def substitute(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, ModuleType) and is_users_module(value.__name__):
         return ModuleType, (value.__name__,), {name: x for name, x in vars(value).items() if not name.startswith("__")}
     if isinstance(value, MethodType | BuiltinMethodType):  # Such as `random.choice`, which has the module's state.
-        module = type(value.__self__).__module__
-        if getattr(sys.modules.get(module), value.__name__, None) is value and not is_users_module(module):
-            return _attribute, (module, value.__name__)
+        module, name = type(value.__self__).__module__, value.__name__
+        if getattr(sys.modules.get(module), name, None) is value and not is_users_module(module):
+            return _attribute, (module, name)
     if any(value is x for x in (sys.stdout, sys.stderr, os.environ)):
         return _attribute, next(x for x in _PROCESS_WIDE if _attribute(*x) is value)
     return None

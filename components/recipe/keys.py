@@ -13,6 +13,7 @@ from pawl.components.config.section import IF_ABSENT, hashed_mapping
 from pawl.components.engines import ENGINES
 from pawl.components.rewards import ENTRIES, REWARDS
 from pawl.components.rewards.entries import RewardEntry
+from pawl.components.secrets import SECRET_NAME
 
 # A key that is annotated with one of these base classes takes any class in its registry, chosen by `type`.
 _REGISTRIES: dict[type, Mapping[str, type]] = {
@@ -72,6 +73,12 @@ def field_at(dotted: str) -> Field[Any] | None:
         found = [field for variant in variants for field in fields(variant) if field.name == name]
         variants = [variant for field in found for variant in sections(field)]
     return found[-1] if found else None
+
+
+def is_secret_option(dotted: str) -> bool:
+    """Return whether the key is a free-form option that is named like a secret. Pawl's own keys hold none."""
+    name = dotted.rpartition(".")[2].replace("-", "_")
+    return field_at(dotted) is None and bool(SECRET_NAME.search(name) or name.lower() in ("authorization", "cookie"))
 
 
 def with_added_keys(stored: Any, section: Any = Recipe) -> Any:

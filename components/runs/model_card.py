@@ -12,10 +12,10 @@ from pawl.components.config.schema import Recipe
 from pawl.components.core.files import hash_file
 from pawl.components.metrics.sample_scores import with_display_names
 from pawl.components.models.files import model_digest
-from pawl.components.recipe.keys import field_at
+from pawl.components.recipe.keys import is_secret_option
 from pawl.components.recipe.presets import stated_keys
 from pawl.components.recipe.resume_rules import fixed_settings
-from pawl.components.secrets import MASK, SECRET_NAME, masked
+from pawl.components.secrets import MASK, masked
 from pawl.components.storage.run_records import Lineage
 
 _SHOWN_METRICS = ("train/reward", "train/loss", "validation/accuracy", "validation/reward", "validation/loss")
@@ -63,9 +63,8 @@ def _public(value: Any, key: str) -> Any:
         return [_public(item, key) for item in value]
     if not isinstance(value, str):
         return value
-    name = key.rpartition(".")[2].replace("-", "_")
-    if field_at(key) is None and (SECRET_NAME.search(name) or name.lower() in ("authorization", "cookie")):
-        return MASK  # Pawl's own keys hold no secret, but a free-form option may.
+    if is_secret_option(key):
+        return MASK
     is_path = value.startswith(("/", "~/", "../")) and "/" in value[1:] and "\n" not in value
     return masked(Path(value).name if is_path else _FOLDERS.sub("", value))
 

@@ -270,6 +270,16 @@ def test_any_text_stays_data_and_secrets_are_masked(tmp_path):
     assert "default-src 'none'" in text and not re.search("unsafe-|https?://(?!www.w3.org/2000/svg)", text)
 
 
+def test_an_option_that_is_named_like_a_secret_is_masked(tmp_path):
+    def page(name, *environments):
+        runs = [write_run(tmp_path / f"{name}{n}", [], f"environment={x}") for n, x in enumerate(environments)]
+        return pipelines.report(*runs, output=tmp_path / "page.html").read_text()
+
+    first, second = (f"{{function: 'm:f', options: {{token: sesame{n}, tag: shown}}}}" for n in (1, 2))
+    for text in (page("single", first), page("differing", first, second), page("list", f"{{rewards: [{first}]}}")):
+        assert "sesame" not in text and re.search(r"tag\W+shown", text)
+
+
 def test_a_damaged_run_is_named_and_does_not_hide_the_others(tmp_path):
     sound, damaged = (write_run(tmp_path / "sweep" / name, []) for name in ("sound", "damaged"))
     (damaged / "recipe.yaml").unlink()

@@ -26,7 +26,8 @@ def test_a_finished_run_has_a_page_that_both_trackers_link_to(unbroken, prefect_
     assert route in run.data.tags["mlflow.note.content"]
     assert '"state":"finished"' in load_text(f"{run.info.artifact_uri}/report.html")
     with prefect_client(prefect_server) as prefect:
-        artifacts = prefect.read_artifacts(artifact_filter=ArtifactFilter(key={"any_": ["report"]}))
+        own = ArtifactFilter(key={"any_": ["report"]}, flow_run_id={"any_": [directory.read_state().flow_run]})
+        artifacts = prefect.read_artifacts(artifact_filter=own)
     assert any(route in artifact.data for artifact in artifacts)
 
 

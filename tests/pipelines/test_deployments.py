@@ -200,6 +200,6 @@ def test_prefect_yaml_deploys_to_a_work_pool_on_a_server_with_postgresql(toy, un
         ):
             assert ended(api, flow_run).is_completed(), (tmp_path / "worker").read_text()
         with SyncPrefectClient(api) as client:
-            assert len(client.read_artifacts()) == 8
+            assert len(client.read_artifacts()) == 9  # Steps 0 to 7, and the report.
     assert not list((tmp_path / "prefect").glob("*.db"))
     assert_same_run(tmp_path / "run", unbroken)

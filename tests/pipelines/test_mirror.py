@@ -49,7 +49,7 @@ def test_a_killed_run_goes_on_from_its_mirror_on_another_machine(toy, unbroken, 
     assert_same_run(second, unbroken)
     local = {str(path.relative_to(second)) for path in files_in(second)}
     registered = {name for name in local if name.startswith("registered/")}  # Links for this machine's registry.
-    assert registered and local - keys(s3, "moved") == registered
+    assert registered and local - keys(s3, "moved") == registered | {"report.html"}
     assert not any(key.startswith("journal/step-000001") for key in keys(s3, "moved"))
 
     with pytest.raises(InputError, match="has 7 steps and"):

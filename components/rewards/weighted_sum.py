@@ -60,7 +60,8 @@ def summed(entries: Sequence[RewardEntry], grades: Sequence[Grade]) -> Grade:
     weights = {entry.name: entry.weight for entry in entries if entry.weight}
     if failed := [(entry, grade) for entry, grade in pairs if entry.weight and grade.error]:
         entry, grade = min(failed, key=lambda pair: pair[1].transient)  # A service's failure must not excuse a sample.
-        return replace(grade, error=f"{entry.name}: {grade.error}", weights=weights)
+        error = f"{entry.name}: {grade.error}"
+        return replace(grade, error=error, logged={}, remarks={}, weights=weights)
     components, logged, remarks = dict[str, float](), dict[str, float](), dict[str, str]()
     for entry, grade in pairs:
         if grade.error:

@@ -21,12 +21,14 @@ from pawl.components.rewards.base import Attempt
 from pawl.components.rewards.failures import check_gradings, outcomes_of
 from pawl.components.rewards.grader import Grader
 from pawl.components.rewards.identity import reward_key
-from pawl.components.rewards.weighted_sum import summed
+from pawl.components.rewards.weighted_sum import logging_failures, summed
 from pawl.components.runs.inputs import open_inputs
 from pawl.components.runs.lineage import describe_lineage, fingerprint, obstacles, reward_changes
 from pawl.components.runs.project_files import code_files
 from pawl.components.storage.formats import decode_annotations, encode_annotations
 from tests.components.rewards.test_failed_gradings import BROKEN, DECLINED, DOWN, advantages, settled
+from tests.components.rewards.test_judge import judge  # noqa: F401
+from tests.components.rewards.test_rewards import save_scorer
 from tests.tiny import write_rows
 
 JUDGE = {"type": "judge", "url": "http://localhost:1/v1", "model_name": "m"}
@@ -115,6 +117,11 @@ def test_the_reward_is_the_weighted_sum_of_those_that_apply(weighted):
     assert decode_annotations(*encode_annotations({"0-0": Annotation(grade=whole)}))["0-0"].grade == whole
 
 
+def test_what_a_failed_reward_logged_is_not_taken_for_another_rewards_failure(weighted):
+    grade = weighted(a=1)(replace(BROKEN, remarks={"note": "text"}))
+    assert (grade.error, logging_failures(grade)) == ("a: broken", {})
+
+
 @pytest.mark.parametrize("algorithm", ["grpo", "gdpo"])
 def test_weight_0_changes_no_advantage_and_no_selection(weighted, recipe_with, algorithm):
     recipe, alone, beside = recipe_with(f"algorithm.type={algorithm}"), weighted(a=1), weighted(a=1, b=0)
@@ -194,6 +201,27 @@ def test_check_tries_each_reward_and_refuses_only_those_with_a_weight(project):
     assert "the reward two fails on this row: KeyError: 'anser'" in trials.notes[0]
     with pytest.raises(InputError, match="the reward two fails on this row"):
         try_everything(replace(inputs, recipe=load_recipe(project, ["environment.rewards.two.weight=1"])))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("bubblewrap")
+def test_the_built_in_types_are_checked_and_graded_in_a_list(listing, judge, tmp_path):  # noqa: F811
+    save_scorer(tmp_path / "scorer")
+    scorer, row = {"type": "reward_model", "model": str(tmp_path / "scorer")}, {"prompt": "f", "tests": "assert good"}
+    rewards = ["code", JUDGE | {"url": judge.url, "prompt": "{completion}\nScore: 7", "weight": 2}, scorer]
+    data = f"data.train={write_rows(tmp_path / 'rows.jsonl', [row])}", "data.validation=null"
+    inputs = open_inputs(listing(rewards, *data))
+    assert any("reward_model was not called" in note for note in try_everything(inputs).notes)
+
+    attempts = [Attempt("f", f"good = {x}", row) for x in (True, False)]
+    with Grader(inputs.recipe) as grader:
+        grader.require_code(inputs.reward_code)
+        grades = grader.grade(attempts)
+    alone = load_recipe(as_mapping(inputs.recipe) | {"environment": scorer})
+    scores = [x.reward for x in alone.environment.build(alone).grade(attempts)]
+    for grade, passes, score in zip(grades, (1, 0), scores, strict=True):
+        assert grade.components == pytest.approx({"code": passes, "judge": 0.7, "reward_model": score}, abs=1e-5)
+        assert grade.reward == pytest.approx(passes + 1.4 + score, abs=1e-5)
 
 
 def test_early_stopping_must_name_a_reward_that_exists(listing, tmp_path):

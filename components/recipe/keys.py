@@ -13,7 +13,7 @@ from pawl.components.config.section import IF_ABSENT, hashed_mapping
 from pawl.components.engines import ENGINES
 from pawl.components.rewards import ENTRIES, REWARDS
 from pawl.components.rewards.entries import RewardEntry
-from pawl.components.secrets import SECRET_NAME
+from pawl.components.secrets import MASK, SECRET_NAME
 
 # A key that is annotated with one of these base classes takes any class in its registry, chosen by `type`.
 _REGISTRIES: dict[type, Mapping[str, type]] = {
@@ -98,3 +98,12 @@ def _completed(value: Any, field: Field[Any]) -> Any:
         return [_completed(item, field) for item in value]
     variant = section_for(field, value) if isinstance(value, dict) else None
     return with_added_keys(value, variant) if variant else value
+
+
+def without_secret_options(key: str, value: Any) -> Any:
+    """Return a key's value for display, with each option masked that is named like a secret."""
+    if isinstance(value, dict):
+        return {name: without_secret_options(f"{key}.{name}", item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [without_secret_options(key, item) for item in value]
+    return MASK if isinstance(value, str) and is_secret_option(key) else value

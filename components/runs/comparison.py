@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pawl.components.errors import InputError
+from pawl.components.recipe.keys import without_secret_options
 from pawl.components.runs.stored_recipes import stored_recipe
 from pawl.components.runs.sweeps.record import SweepRecord
 from pawl.components.secrets import masked
@@ -72,7 +73,8 @@ def differing_settings(directories: Sequence[RunDirectory]) -> dict[str, list[An
                 run[key] = inner.get("name") or inner.get("0.name") or "on"
     differing = [key for key in keys if _differ([run[key] for run in settings if key in run])]
     explained = [name for name, prefix in _CONTENTS.items() if any(key.startswith(prefix) for key in differing)]
-    return {key: [run.get(key) for run in settings] for key in differing if key not in explained}
+    shown = (key for key in differing if key not in explained)
+    return {key: [without_secret_options(key, run.get(key)) for run in settings] for key in shown}
 
 
 def _differ(values: Sequence[Any]) -> bool:

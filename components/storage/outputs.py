@@ -21,7 +21,7 @@ RUN_ENTRIES = frozenset(
     {
         *("recipe.yaml", "lineage.json", "state.json", "metrics.jsonl", "checksums.jsonl"),
         *("journal", "checkpoints", "rollouts", "validation", "curriculum", "images", "model", "adapter"),
-        *("damaged", "kept", "registered", "snapshots", "tensorboard", "wandb"),
+        *("damaged", "kept", "inputs", "registered", "snapshots", "tensorboard", "wandb"),
         *(".lock", ".shipped", ".mirroring", ".restoring", ".removed"),
     }
 )

@@ -14,13 +14,13 @@ from pawl.components.config.section import flatten
 from pawl.components.core.handles import Listener
 from pawl.components.errors import InputError, brief
 from pawl.components.metrics.diagnosis import Diagnosis
-from pawl.components.recipe.keys import is_secret_option
+from pawl.components.recipe.keys import without_secret_options
 from pawl.components.report.messages import as_text, clipped
 from pawl.components.report.page import PAGE_NAME, is_report, render
 from pawl.components.report.run_figures import Limits, run_figures
 from pawl.components.runs.comparison import differing_settings, find_runs, run_labels
 from pawl.components.runs.stored_recipes import stored_recipe
-from pawl.components.secrets import MASK, masked
+from pawl.components.secrets import masked
 from pawl.components.storage.outputs import OutputFile
 from pawl.components.storage.run_directory import RunDirectory
 from pawl.pipelines.commands.status import status, trend
@@ -106,12 +106,4 @@ def _progress(directory: RunDirectory, state: str) -> dict[str, Any]:
 
 
 def _setting(key: str, value: Any) -> Any:
-    return None if value is None else clipped(masked(as_text(_without_secret_options(key, value))), _LONGEST_SETTING)
-
-
-def _without_secret_options(key: str, value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _without_secret_options(f"{key}.{name}", item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_without_secret_options(key, item) for item in value]
-    return MASK if isinstance(value, str) and is_secret_option(key) else value
+    return None if value is None else clipped(masked(as_text(without_secret_options(key, value))), _LONGEST_SETTING)

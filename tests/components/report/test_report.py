@@ -278,6 +278,8 @@ def test_an_option_that_is_named_like_a_secret_is_masked(tmp_path):
     first, second = (f"{{function: 'm:f', options: {{token: sesame{n}, tag: shown}}}}" for n in (1, 2))
     for text in (page("single", first), page("differing", first, second), page("list", f"{{rewards: [{first}]}}")):
         assert "sesame" not in text and re.search(r"tag\W+shown", text)
+    table = str(pipelines.status(tmp_path / "differing0", tmp_path / "differing1"))
+    assert "options.token" in table and "sesame" not in table
 
 
 def test_a_damaged_run_is_named_and_does_not_hide_the_others(tmp_path):

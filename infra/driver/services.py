@@ -35,8 +35,11 @@ class Services:
 
     @contextmanager
     def in_use(self, starts_fork_server: bool) -> Iterator[None]:
-        makes_copy = starts_fork_server and runs_here() and can_be_copied()
+        makes_copy = starts_fork_server and can_be_copied()
         self._keep_prefect()  # It takes longest to start, so it starts first and comes up while the input is checked.
+        if not runs_here():  # The open connection may be another run's, whose workers must be left alone.
+            yield
+            return
         if self._would_start_stale_workers():
             self._end_workers()
         self._variables = None

@@ -7,11 +7,13 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
 
 from pawl.infra.driver.fork_server import ForkServer
+from pawl.infra.driver.services import Services
 from tests.runs import assert_same_run, descendants, eventually, is_alive, read_lines
 
 # Like a notebook's kernel, it has torch and a thread before the first run, and executes what it is sent.
@@ -30,6 +32,7 @@ for line in sys.stdin:
     os.write(int(sys.argv[2]), b".")
 """
 SERVICES = ("services.prefect_app", "raylet/raylet", "gcs/gcs_server", "driver.fork_server")
+CLIENT = "import sys, ray; ray._raylet.GcsClient(address=sys.argv[1]).get_all_node_info(timeout=60)"
 
 
 class Kernel:
@@ -79,6 +82,12 @@ def write_reward(folder, body):
     (folder / "own.py").write_text(f"import os\ndef score(completion, row):\n    {body}\n")
 
 
+def call_ray(raylet, **variables):
+    (address,) = {x.removeprefix("--gcs-address=") for x in raylet.cmdline() if re.fullmatch(r"--gcs-address=\S+", x)}
+    command = [sys.executable, "-c", CLIENT, address]
+    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=300)
+
+
 def validation_reward(run_dir):
     return read_lines(run_dir / "metrics.jsonl")[0]["validation/reward"]
 
@@ -93,6 +102,8 @@ def test_a_second_run_uses_the_same_services_quietly_and_they_end_with_a_killed_
         first = notebook.services()
         assert first.keys() >= {"raylet/raylet", "gcs/gcs_server"}
         assert notebook.output() == ""
+        assert call_ray(first["raylet/raylet"]).returncode == 0
+        assert "AuthenticationError" in call_ray(first["raylet/raylet"], RAY_AUTH_MODE="disabled").stderr
 
         notebook.run("os.chdir('elsewhere'); train('b', 'environment.function=own:score')")
         assert notebook.services() == first
@@ -152,3 +163,16 @@ def test_a_fork_server_is_not_used_once_a_module_that_it_holds_has_been_edited(t
     assert server.is_usable()
     os.utime(module, ns=(0, 0))
     assert not server.is_usable()
+
+
+def test_only_a_local_run_ends_the_workers_of_another_environment(monkeypatch):
+    services, ended = Services(), []
+    monkeypatch.setattr("pawl.infra.driver.services.runs_here", lambda: "RAY_ADDRESS" not in os.environ)
+    monkeypatch.setattr(services, "_keep_prefect", lambda: None)
+    monkeypatch.setattr(services, "_end_workers", lambda: ended.append(True))
+
+    def run(**variables):
+        with patch.dict(os.environ, variables), services.in_use(starts_fork_server=False):
+            return len(ended)
+
+    assert [run(), run(RAY_ADDRESS="unused"), run(), run(PRIZE="5")] == [0, 0, 0, 1]

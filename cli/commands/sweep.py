@@ -12,7 +12,7 @@ from pawl.components.errors import PawlError
 _HALVE_HELP = "Drop the worse half of the runs after step N, and again after steps 2N, 4N and so on."
 
 
-@command("pawl sweep quickstart train.optimizer.lr=1e-6,3e-6 seed=0,1 --run-dir runs/rates", TRAINING)
+@command("pawl sweep quickstart train.optimizer.lr=1e-6,3e-6 --run-dir runs/lr", TRAINING)
 def sweep(
     recipe: RecipeName,
     overrides: Annotated[list[str], overrides_argument("Recipe keys, each with one value or several to try: a,b.")],

@@ -33,7 +33,7 @@ class LogprobQuery:
     def hash_fields(self) -> dict[str, object]:
         """Return what the journal hashes. The keys are a stored format, and must survive any rename of the fields."""
         fields: dict[str, object] = {"model": self.model, "sampling": self.sampling, "output": self.output}
-        return fields | ({"of_mismatches": True} if self.of_mismatches else {})
+        return fields | ({"of_mismatches": self.of_mismatches} if self.of_mismatches else {})
 
 
 @dataclass(frozen=True)

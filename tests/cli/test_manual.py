@@ -11,7 +11,7 @@ from tests.cli.parsing import parse
 
 ROOT = Path(__file__).parents[2]
 COMMANDS = {
-    line.partition("&&")[0]
+    re.split(r" (?:&&|>|\|) ", line)[0]
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
     for line in re.findall(r"^(?:scripts/)?pawl (.+)", page.read_text(), re.MULTILINE)
 }
@@ -24,4 +24,5 @@ def test_a_command_parses_and_names_a_file_or_a_shipped_recipe(line):
     if line.startswith("serve"):  # Its recipes and overrides are one list.
         recipe, *overrides = parameters["words"]
     assert all("=" in word and not word.startswith("-") for word in overrides)
-    assert recipe is None or recipe.endswith(".yaml") or recipe in shipped_recipes()
+    is_scored_run = line.startswith("score runs/")
+    assert recipe is None or is_scored_run or recipe.endswith(".yaml") or recipe in shipped_recipes()

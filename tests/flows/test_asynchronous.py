@@ -35,6 +35,7 @@ def assert_learns(run_dir, max_age):
     assert max(step["train/age/max"] for step in steps) == max_age
 
 
+@pytest.mark.recovery
 def test_it_learns_from_each_group_once_though_workers_die_and_a_file_is_damaged(toy, tmp_path):
     def kill(worker):
         descendants(psutil.Process(), f"ray::Pawl{worker}")[-1].kill()

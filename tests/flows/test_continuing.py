@@ -38,6 +38,7 @@ def score(prompt, completion, row):
 """
 
 
+@pytest.mark.recovery
 def test_the_same_command_continues_after_sigterm_and_sigkill(toy, unbroken, tmp_path, prefect_server):
     """The driver is a process of its own, and uses existing Ray and Prefect servers named in its environment."""
     (tmp_path / "reward.py").write_text(PAUSING_REWARD)

@@ -61,6 +61,7 @@ def assert_learns(run_dir, factor=2):
     return steps
 
 
+@pytest.mark.recovery
 def test_episodes_are_learnt_asynchronously_through_a_lost_engine_and_failures_are_counted(playing, tmp_path):
     def listener(event):
         if getattr(event, "step", None) == 3:

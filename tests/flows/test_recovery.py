@@ -32,6 +32,7 @@ def kill(worker):
     descendants(psutil.Process(), f"ray::Pawl{worker}")[-1].kill()
 
 
+@pytest.mark.recovery
 def test_dead_workers_are_replaced_and_damage_is_repaired_while_the_run_goes_on(toy, unbroken, tmp_path):
     notes, sampled = [], {}
 

@@ -21,7 +21,7 @@ from pawl.components.runs.stored_recipes import stored_recipe
 from pawl.components.storage import formats
 from pawl.components.storage.journal import Journal
 from pawl.components.storage.run_directory import RunDirectory
-from pawl.components.storage.run_records import ArithmeticSpan, RewardVersion, RunState, ValidationBasis
+from pawl.components.storage.run_records import ArithmeticSpan, BestStep, RewardVersion, RunState, ValidationBasis
 from tests.fixtures.write_runs import folder_names, hashed_classes
 from tests.stored_runs import FORMAT_1, RUNS, copy_run, released
 
@@ -132,7 +132,8 @@ def test_a_lineage_and_a_state_lose_nothing_when_they_are_written(tmp_path):
     )
     directory.write_lineage(lineage)
     assert directory.read_lineage() == lineage
-    for state in (RunState(4, Progress(4, 8), True, "error", "id", 3, True, True, "request", {}, False), RunState()):
+    ending = Progress(4, 8), "patience ran out", BestStep("validation/loss", 2, 0.5)
+    for state in (RunState(4, *ending, True, "error", "id", 3, True, True, "request", {}, False), RunState()):
         directory.update_state(**vars(state))
         assert directory.read_state() == state
 

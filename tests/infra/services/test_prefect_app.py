@@ -1,10 +1,13 @@
 import sqlite3
 from contextlib import closing
 
+import pytest
+
 from pawl.infra.services.prefect_server import local_prefect
 from tests.runs import eventually, prefect_client
 
 
+@pytest.mark.slow
 def test_the_database_is_migrated_once_for_each_release_of_prefect(tmp_path, monkeypatch):
     monkeypatch.setenv("PAWL_HOME", str(tmp_path))
 

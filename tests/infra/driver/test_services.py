@@ -138,7 +138,7 @@ def test_services_are_replaced_when_they_die_or_their_surroundings_change(toy, t
 
         write_reward(tmp_path, "return float(os.environ['PRIZE']) + len(set(completion)) / 100")
         (tmp_path / "home").rename(tmp_path / "former")  # Unlike a deletion, this is one step.
-        notebook.run(f"os.environ['PRIZE'] = '5'; train('c', {own})")
+        notebook.run(f"os.environ.update(PRIZE='5', PAWL_HOME={str(tmp_path / 'other')!r}); train('c', {own})")
         assert 5 <= validation_reward(tmp_path / "c") < 6
         third = notebook.services()
         assert not any(third[sign] == second[sign] for sign in second)

@@ -1,5 +1,5 @@
 # SFT and then GRPO on sums and differences of three-digit numbers, from the extra `reasoning-gym`. SFT teaches the
-# form of the answer, so what GRPO gains is arithmetic. It takes about a quarter of an hour on two CPU cores.
+# form of the answer, so what GRPO gains is arithmetic. It takes under 20 minutes on two CPU cores.
 # Has been run: as shipped, on a CPU
 shared:
   model:

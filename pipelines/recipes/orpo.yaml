@@ -1,5 +1,5 @@
 # ORPO on generated word problems: it imitates the right answer and prefers it, with no reference model.
-# Has been run: only with a tiny model
+# Has been run: as shipped, on a CPU
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   precision: float32

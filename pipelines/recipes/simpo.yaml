@@ -1,5 +1,5 @@
 # SimPO on generated word problems: the right operation is preferred, with no reference model.
-# Has been run: only with a tiny model
+# Has been run: as shipped, on a CPU
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   precision: float32

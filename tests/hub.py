@@ -175,6 +175,7 @@ class _Handler(BaseHTTPRequestHandler):
 def hub(tmp_path_factory, monkeypatch):
     """An empty Hub with empty caches, at which this process and those that it starts are pointed."""
     import datasets.config
+    import transformers.utils.hub
     from huggingface_hub import HfFileSystem, constants, hf_api
 
     mock = Hub(tmp_path_factory.mktemp("hub"))
@@ -190,6 +191,7 @@ def hub(tmp_path_factory, monkeypatch):
         (constants, "HF_HUB_OFFLINE", False),
         (constants, "HF_HUB_DISABLE_XET", True),
         (hf_api.api, "endpoint", mock.url),
+        (transformers.utils.hub, "_hf_api", None),  # Its client keeps the address of the first Hub that it used.
         (datasets.config, "HF_ENDPOINT", mock.url),
         (datasets.config, "HUB_DATASETS_URL", mock.url + "/datasets/{repo_id}/resolve/{revision}/{path}"),
         (datasets.config, "HF_DATASETS_CACHE", mock.home / "datasets"),

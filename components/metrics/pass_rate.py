@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from statistics import fmean
 
-from pawl.components.metrics.sample_scores import score_groups
+from pawl.components.metrics.sample_scores import VERL_CORRECT, score_groups
 from pawl.components.records import Grade, Group
 
 
@@ -17,7 +17,8 @@ def pass_rate(group: Group, correct: Mapping[str, str], pass_reward: float | Non
     counted = [(sample.grade, score) for sample, score in scored if score.reward is not None]
     if not counted:
         return None
-    if group.prompt.source in correct or all("acc" in grade.logged for grade, _ in counted if grade.is_graded):
+    logs_correct = all(VERL_CORRECT in grade.logged for grade, _ in counted if grade.is_graded)
+    if group.prompt.source in correct or logs_correct:
         return fmean(bool(score.correct) for _, score in counted)
     return fmean(grade.is_graded and grade.reward >= _pass_mark(grade, pass_reward) for grade, _ in counted)
 

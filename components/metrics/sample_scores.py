@@ -12,7 +12,7 @@ from pawl.components.config.schema import Recipe
 from pawl.components.records import Grade, Group, Row, Sample
 from pawl.components.rewards.weighted_sum import logging_failures
 
-_VERL_CORRECT, _VERL_REWARD = "acc", "score"
+VERL_CORRECT, VERL_REWARD = "acc", "score"
 Value = TypeVar("Value")
 RowKey = tuple[str, int]  # A held-out row's dataset and index.
 
@@ -60,8 +60,8 @@ def score_groups(groups: Sequence[Group], correct: Mapping[str, str]) -> list[Sa
     graded = [(prompt.source, sample.grade) for prompt, sample in samples if sample.grade.is_graded]
     non_binary = {source for source, grade in graded if grade.reward not in (0, 1) or len(grade.components) > 1}
     sources = {source for source, _ in graded}
-    lack_acc = {source for source, grade in graded if _VERL_CORRECT not in grade.logged}
-    correct = dict.fromkeys(sources - lack_acc, _VERL_CORRECT) | dict(correct)
+    lack_acc = {source for source, grade in graded if VERL_CORRECT not in grade.logged}
+    correct = dict.fromkeys(sources - lack_acc, VERL_CORRECT) | dict(correct)
     named = correct.keys() & {prompt.source for prompt, _ in samples}
     # A dataset whose every sample broke the grader has no right answer, and must not drop out of the accuracy.
     has_accuracy = named or (sources and not non_binary)
@@ -73,7 +73,7 @@ def score_groups(groups: Sequence[Group], correct: Mapping[str, str]) -> list[Sa
             scores.append(SampleScore(row_key, None, error=grade.error))
             continue
         value = grade.value(correct[prompt.source]) if prompt.source in correct else grade.reward
-        if value is None and correct.get(prompt.source) == _VERL_REWARD and not grade.components:
+        if value is None and correct.get(prompt.source) == VERL_REWARD and not grade.components:
             value = grade.reward
         is_judged = prompt.source in with_accuracy and not _is_declined(grade, correct.get(prompt.source))
         is_correct = (grade.is_graded and (value or 0) > 0) if is_judged else None

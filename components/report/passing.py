@@ -4,9 +4,9 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from pawl.components.metrics.sample_scores import VERL_CORRECT, VERL_REWARD
 from pawl.components.records import Row
 
-_VERL_CORRECT, _VERL_REWARD = "acc", "score"
 BY_REWARD = ""  # Stands for a component where the whole reward decides, for want of anything better.
 
 
@@ -36,11 +36,11 @@ class PassRule:
         if isinstance(self.chosen, int | float):
             return row["reward"] >= self.chosen, None
         named = self.chosen or self.correct.get(row["source"])
-        name = named or _VERL_CORRECT
+        name = named or VERL_CORRECT
         values = row.get("logged", {}) | row["components"]
         if isinstance(value := values.get(name), int | float):
             return value > 0, name
-        if not named or max(step, 1) < self.reward_from_step or (name == _VERL_REWARD and not row["components"]):
+        if not named or max(step, 1) < self.reward_from_step or (name == VERL_REWARD and not row["components"]):
             return row["reward"] > 0, BY_REWARD
         return None if row["source"] in self.with_lists and name.partition("/")[0] not in values else False, None
 
